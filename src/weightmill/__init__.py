@@ -1,0 +1,3 @@
+"""Make for model weights."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Model families: a config reader and a name table each."""

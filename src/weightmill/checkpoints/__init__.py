@@ -1,0 +1,1 @@
+"""Readers that turn checkpoints into lazy tensors."""

@@ -1,0 +1,1 @@
+"""One module per output: its layout, and a reader beside it."""

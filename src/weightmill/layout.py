@@ -1,0 +1,54 @@
+"""What a format returns: the bytes of an output, as a list of pieces."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from weightmill.recipes.recipe import Recipe
+from weightmill.recipes.tensor import Stored
+
+
+class Section(NamedTuple):
+    """One section of a recipe that has several. The recipe runs once for all of them."""
+
+    recipe: Recipe
+    number: int
+
+
+@dataclass(frozen=True)
+class Export:
+    """Literal bytes that are a part of their own, written by the named rule."""
+
+    rule: Literal["export_tokenizer", "emit_graph"]
+    data: bytes
+
+
+# A `Stored` piece is copied from its file as it is.
+Piece = bytes | Export | Recipe | Section | Stored
+Layout = Iterable[Piece]
+
+
+def nbytes(piece: Piece) -> int:
+    if isinstance(piece, bytes):
+        return len(piece)
+    if isinstance(piece, Section):
+        return piece.recipe.sizes[piece.number]
+    if isinstance(piece, Export):
+        return len(piece.data)
+    return piece.nbytes
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The files of a folder that one job makes: a shard, or a layer."""
+
+    label: str
+    files: Mapping[str, Sequence[Piece]]  # by path inside the folder
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The layout of a folder target. The engine adds SHA256SUMS."""
+
+    batches: Sequence[Batch]
+    small_files: Mapping[str, bytes]  # indexes, config and tokenizer files

@@ -1,0 +1,1 @@
+"""Reference runners in NumPy, for `weightmill run` and verification."""

@@ -1,0 +1,26 @@
+"""The settings of one model, after validation. config/config.schema.yaml documents them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: str  # an absolute path, or a hub id
+    cache_dir: str
+    revision: str = "main"
+    dtype: str = "f16"  # f32, f16, bf16, q8, q4_0, or a type of llama-quantize such as q4_k_m
+    pap_version: str = "auto"  # auto, 1 or 2
+    context_length: int | None = None  # lowers the context that the source declares
+    quantized: str | None = None
+    quantized_revision: str = "main"
+    mtp_prefix: str | None = None
+    max_shard_size: int = 5 << 30
+    expert_bits: int = 4
+    expert_group_size: int = 64
+    expert_layers: tuple[int, ...] | None = None
+    expert_projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    expert_layouts: tuple[str, ...] = ("files", "buffers")  # and "blobs"
+    adapter: str | None = None
+    adapter_revision: str = "main"
+    keep_parts: bool = True
+    verify_memory: int | None = None  # bytes that verification may use; by default what is free

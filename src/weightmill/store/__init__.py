@@ -1,0 +1,1 @@
+"""Content keys, cached parts, and the link that turns them into files."""

@@ -1,0 +1,1 @@
+"""One vocabulary, whichever files it was saved in."""

@@ -1,0 +1,1 @@
+"""Evidence that an output computes what its source does."""
