@@ -1,0 +1,65 @@
+"""The index of a sharded checkpoint, and holding the shards to it."""
+
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from weightmill.checkpoints.files import is_unicode, read_json
+from weightmill.checkpoints.names import is_inside
+from weightmill.errors import Problems, WeightmillError
+from weightmill.recipes.tensor import Tensor
+
+MAX_NAME_BYTES = 255
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The shard that holds each tensor."""
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not is_unicode("".join(weight_map)):
+        raise WeightmillError(
+            f'{path} has no "weight_map" from tensor names to shards. Download or copy it again.'
+        )
+    problems = Problems()
+    seen = set()
+    for name, shard in weight_map.items():
+        if type(shard) is not str:
+            problems.add(f"{path}: the entry {name} is {reprlib.repr(shard)}, not a file name.")
+        elif shard not in seen:
+            seen.add(shard)
+            if not is_inside(shard) or len(shard.encode()) > MAX_NAME_BYTES:
+                problems.add(
+                    f"{path}: the entry {name} points outside the checkpoint, to "
+                    f"{shard[:MAX_NAME_BYTES]!r}. An index may name only files in its own folder."
+                )
+    problems.raise_if_any()
+    return weight_map
+
+
+def assign(
+    headers: Mapping[str, Mapping[str, Tensor]], index: Mapping[str, str], problems: Problems
+) -> tuple[dict[str, Tensor], dict[str, tuple[str, ...]]]:
+    """The tensors of these shards in name order, and the names that each shard gives.
+
+    A tensor that the index omits is kept. Of two copies, the index says which one counts.
+    """
+    owners = {name: shard for name, shard in index.items() if shard in headers}
+    for name, shard in owners.items():
+        if name not in headers[shard]:
+            problems.add(
+                f"{name} is missing from {shard}, where the index places it. The shards and the "
+                "index are not of the same save: download or copy them again."
+            )
+    for shard, header in headers.items():
+        for name in sorted(header.keys() - index.keys()):
+            if owners.setdefault(name, shard) != shard:
+                problems.add(
+                    f"{name} is in both {owners[name]} and {shard}. Add the one that counts to "
+                    "the index."
+                )
+    problems.raise_if_any()
+    tensors = {name: headers[owners[name]][name] for name in sorted(owners)}
+    shards = {
+        shard: tuple(name for name in header if owners.get(name) == shard)
+        for shard, header in headers.items()
+    }
+    return tensors, shards

@@ -1,0 +1,89 @@
+"""What a checkpoint's files are, judged by their names alone, so that nothing need be fetched."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from weightmill.errors import WeightmillError
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+SPLIT_META = "_split_meta.json"
+INDEX_SUFFIX = ".index.json"
+
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_PICKLE = r"\.(bin|pt|pth|ckpt)"
+
+# In order of preference. Each may stand alone or, with INDEX_SUFFIX, name the index of shards.
+_WEIGHTS = tuple(
+    re.compile(rf"({pattern})(\.index\.json)?")
+    for pattern in (
+        r"model\.safetensors",
+        r"quant_model_weight(s|_\w+)?\.safetensors",
+        r"pytorch_model\.bin",
+        r".+\.safetensors",
+        rf"model{_PICKLE}",
+        rf".+{_PICKLE}",
+    )
+)
+_NOT_WEIGHTS = re.compile(
+    rf"\..*|adapter_model\..*|(optimizer|scheduler|scaler|rng_state|training_args).*{_PICKLE}"
+    rf"|(.*tokenizer|ggml-.*|.*\.ncnn|openvino_.*)\.bin"
+)
+_SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
+_COMPANION = re.compile(
+    r"""
+    (adapter_|generation_|tokenizer_|preprocessor_|processor_|video_preprocessor_)?config\.json
+    | (quantize_|quantization_|quant_|hf_quant_)config\.json | configuration\.json
+    | quant_model_description(_\w+)?\.json
+    | (tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken)\.json
+    | (merges|vocab)\.txt | (tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model
+    | [\w.-]+\.tiktoken | chat_template\.(jinja|json) | additional_chat_templates/[\w.-]+\.jinja
+    | (modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)\w*\.py
+    | (?i:(licen[cs]e|notice|use_policy)(-\w+)?(\.txt|\.md)?)
+    """,
+    re.VERBOSE,
+)
+
+
+def is_companion(name: str) -> bool:
+    """Whether this is one of the small files that travel with the weights."""
+    return _COMPANION.fullmatch(name) is not None
+
+
+def is_inside(name: str) -> bool:
+    """Whether a file name from an index or from the hub stays inside its checkpoint."""
+    parts = name.split("/")
+    return name.isprintable() and "\\" not in name and not {"", ".", ".."}.intersection(parts)
+
+
+def is_pickle(name: str) -> bool:
+    return re.fullmatch(_PICKLE, PurePosixPath(name).suffix) is not None
+
+
+def adapter_weights(names: Collection[str]) -> str | None:
+    """The adapter's weight file, if these are the files of an adapter."""
+    if ADAPTER_CONFIG not in names:
+        return None
+    return next((name for name in _ADAPTER_WEIGHTS if name in names), None)
+
+
+def model_weights(names: Collection[str], label: str) -> str | None:
+    """The index or the single file that holds the model, if there is one."""
+    candidates = sorted(n for n in names if "/" not in n and not _NOT_WEIGHTS.fullmatch(n))
+    for pattern in _WEIGHTS:
+        matches = [name for name in candidates if pattern.fullmatch(name)]
+        found = [name for name in matches if name.endswith(INDEX_SUFFIX)] or matches
+        if found and all(_SHARD.fullmatch(name) for name in found):
+            raise WeightmillError(
+                f"{label} holds shards such as {found[0]}, but not their index (a file whose name "
+                f"ends in {INDEX_SUFFIX}). Download or copy it too."
+            )
+        if len(found) > 1:
+            raise WeightmillError(
+                f"{label} holds several weight files and no single index of them: "
+                f"{', '.join(found[:8])}. Name the one to convert, as in source=FOLDER/{found[0]}."
+            )
+        if found:
+            return found[0]
+    return None
