@@ -25,7 +25,7 @@ class Vocabulary:
     # These three are by id, with one entry per embedding row. Rows with no token are UNUSED.
     tokens: tuple[str, ...]
     types: tuple[TokenType, ...]
-    scores: tuple[float, ...]  # a SentencePiece model's own; otherwise falling with merge rank
+    scores: tuple[float, ...]  # a SentencePiece model's own if there is one; else by merge rank
     merges: tuple[tuple[str, str], ...]  # by rank; empty for a SentencePiece model
     # The whole tokenizer, which gives the source's ids. Exactly one of the two is set.
     definition: Mapping[str, Any] | None  # tokenizer.json in a canonical spelling
@@ -36,3 +36,4 @@ class Vocabulary:
     add_eos: bool = False
     add_space_prefix: bool = False
     chat_templates: Mapping[str, str] = field(default_factory=dict)  # the usual one is "default"
+    space_after_special: bool = False  # whether text after a special token gets the prefix too
