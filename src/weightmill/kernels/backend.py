@@ -1,0 +1,68 @@
+"""The choice between the C kernels and their NumPy twins."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from weightmill.dtypes import NUMPY, Array
+from weightmill.kernels.faults import NotFinite, Overflow
+
+# The numbers of `enum kind` and `enum fault` in kernels.h.
+KIND = {NUMPY["F32"]: 0, NUMPY["F16"]: 1, NUMPY["BF16"]: 2}
+NOT_FINITE, OVERFLOW = 1, 2
+
+REBUILD = "Reinstall weightmill, or run ./build in a checkout, with a C compiler on PATH."
+
+
+def source_digest(folder: Path) -> str:
+    """What setup.py stamps into the extension."""
+    digest = sha256()
+    for name in sorted(name for name in os.listdir(folder) if name.endswith((".c", ".h"))):
+        digest.update(name.encode() + sha256((folder / name).read_bytes()).digest())
+    return digest.hexdigest()
+
+
+@cache
+def _extension() -> tuple[Any, str | None]:
+    try:
+        module = import_module("weightmill.kernels._native")
+    except ImportError:
+        return None, f"The C extension is not built. {REBUILD}"
+    # A stale build would store old bytes under the key of the new source.
+    if source_digest(Path(__file__).parent) != module.SOURCE_DIGEST:
+        return None, f"The C extension was built from other sources than these. {REBUILD}"
+    return module, None
+
+
+def twin_reason() -> str | None:
+    """Why the NumPy twins run, or None when the C kernels do."""
+    if os.environ.get("WEIGHTMILL_KERNELS") == "numpy":
+        return "WEIGHTMILL_KERNELS=numpy is set."
+    return _extension()[1]
+
+
+def active() -> Literal["c", "numpy"]:
+    return "numpy" if twin_reason() else "c"
+
+
+def native(name: str) -> Callable[..., int] | None:
+    """A C kernel, or None when its twin must serve. It returns a code for `raise_fault`."""
+    return None if twin_reason() else getattr(_extension()[0], name)
+
+
+def raw(values: Array) -> Array:
+    """The bytes of an array: BF16 and FP8 arrays do not support the buffer protocol."""
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+
+def raise_fault(code: int) -> None:
+    if code == NOT_FINITE:
+        raise NotFinite
+    if code == OVERFLOW:
+        raise Overflow
