@@ -1,16 +1,12 @@
 """A checkpoint's files on this machine."""
 
-import difflib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
-from weightmill.checkpoints.names import is_pickle
-from weightmill.checkpoints.safetensors import read_header
+from weightmill.checkpoints.files import reading
+from weightmill.checkpoints.shard import Headers, read_shard
 from weightmill.errors import Problems, WeightmillError
-from weightmill.recipes.tensor import Tensor
-
-Headers = dict[str, Mapping[str, Tensor]]
 
 _TEMPLATES = "additional_chat_templates"
 
@@ -29,22 +25,7 @@ def read_shards(folder: Path, names: Collection[str], problems: Problems) -> Hea
     """The tensors of each sound shard. The faults of the others go to `problems`."""
     headers: Headers = {}
     for name in names:
-        with problems.gathering():
-            if is_pickle(name):
-                raise WeightmillError(f"{name} is a torch pickle, which cannot be read yet.")
-            headers[name] = read_header(folder / name)
+        path = folder / name
+        with problems.gathering(), reading(path) as (file, size):
+            headers[name] = read_shard(file, size, str(path), str(path))
     return headers
-
-
-def similar_path(path: Path) -> str:
-    """A sentence that suggests what a mistyped path meant, or nothing."""
-    missing = path
-    while not os.path.lexists(missing.parent):
-        missing = missing.parent
-    try:
-        near = difflib.get_close_matches(missing.name, sorted(os.listdir(missing.parent)), 1, 0.75)
-    except OSError:
-        return ""
-    if not near or near[0] == missing.name:
-        return ""
-    return f" Did you mean {missing.parent / near[0] / path.relative_to(missing)}?"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from weightmill.checkpoints.files import is_unicode, read_json
 from weightmill.checkpoints.names import is_inside
+from weightmill.checkpoints.shard import has_wrappers, unwrapped
 from weightmill.errors import Problems, WeightmillError
 from weightmill.recipes.tensor import Tensor
 
@@ -32,6 +33,8 @@ def read_index(path: Path) -> dict[str, str]:
                     f"{shard[:MAX_NAME_BYTES]!r}. An index may name only files in its own folder."
                 )
     problems.raise_if_any()
+    if has_wrappers(weight_map):
+        return {unwrapped(name): shard for name, shard in weight_map.items()}
     return weight_map
 
 

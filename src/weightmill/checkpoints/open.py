@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.checkpoints import names as known
-from weightmill.checkpoints.checkpoint import Checkpoint
+from weightmill.checkpoints.checkpoint import Checkpoint, HubOrigin
 from weightmill.checkpoints.files import read_json
-from weightmill.checkpoints.folder import Headers, list_folder, read_shards, similar_path
+from weightmill.checkpoints.folder import list_folder, read_shards
+from weightmill.checkpoints.hub import absent, download, is_hub_id, resolve, snapshot
+from weightmill.checkpoints.hub_headers import read_hub_shards
 from weightmill.checkpoints.index import assign, read_index
+from weightmill.checkpoints.pins import pin_path
+from weightmill.checkpoints.shard import Headers
+from weightmill.checkpoints.suggestions import similar_path
 from weightmill.errors import Problems, WeightmillError
 
 Wanted = Callable[[Mapping[str, Any], Sequence[str]], Collection[str]]
@@ -28,7 +33,20 @@ def open_checkpoint(
     opened, and the others may be absent.
     """
     with _collector_paused():
+        if is_hub_id(source):
+            return _open_hub(source, revision, pins, wanted)
         return _open_local(source, wanted)
+
+
+def _open_hub(repo: str, revision: str, pins: Path, wanted: Wanted | None) -> Checkpoint:
+    pin = resolve(repo, revision, pins)
+    origin = HubOrigin(repo, pin.commit)
+    folder = snapshot(origin)
+    weights = _find_weights(pin.files, repo)
+    fetch, read_headers = partial(download, origin), partial(read_hub_shards, origin, pins)
+    checkpoint = _read(repo, folder, pin.files, weights, wanted, fetch, read_headers)
+    remote = {str(folder / name): name for name in absent(origin, checkpoint.shards)}
+    return replace(checkpoint, watched=(pin_path(repo, revision, pins),), hub=origin, remote=remote)
 
 
 def _open_local(source: str, wanted: Wanted | None) -> Checkpoint:

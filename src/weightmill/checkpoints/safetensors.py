@@ -5,7 +5,7 @@ The safetensors library does not reveal offsets, and needs the whole file on dis
 
 import reprlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from weightmill.checkpoints.files import is_unicode, parse_object, reading
 from weightmill.dtypes import NUMPY
@@ -24,12 +24,16 @@ _REMEDY = "Download or copy it again."
 def read_header(path: Path) -> dict[str, Stored]:
     """The file's tensors, in the order of their data."""
     with reading(path) as (file, size):
-        length = header_length(file.read(LENGTH_BYTES), size, str(path))
-        return parse_header(file.read(length), size, str(path), str(path))
+        return read_safetensors(file, size, str(path), str(path))
 
 
-def header_length(start: bytes, file_size: int, label: str) -> int:
-    """The length of the JSON, from the file's first bytes."""
+def read_safetensors(file: BinaryIO, size: int, label: str, path: str) -> dict[str, Stored]:
+    """The tensors of the file that is, or will be, at `path`."""
+    length = _header_length(file.read(LENGTH_BYTES), size, label)
+    return _parse_header(file.read(length), size, label, path)
+
+
+def _header_length(start: bytes, file_size: int, label: str) -> int:
     if len(start) < LENGTH_BYTES:
         raise WeightmillError(f"{label} is truncated: it has only {file_size} bytes. {_REMEDY}")
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
@@ -43,8 +47,7 @@ def header_length(start: bytes, file_size: int, label: str) -> int:
     return length
 
 
-def parse_header(header: bytes, file_size: int, label: str, path: str) -> dict[str, Stored]:
-    """The tensors of the file that is, or will be, at `path`."""
+def _parse_header(header: bytes, file_size: int, label: str, path: str) -> dict[str, Stored]:
     entries = parse_object(header, f"The header of {label}")
     entries.pop("__metadata__", None)
     if not is_unicode("".join(entries)):
