@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from weightmill.dtypes import Array
+from weightmill.errors import WeightmillError
 from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
 from weightmill.recipes.recipe import Recipe, naming_faults
 from weightmill.recipes.tensor import Stored, Tensor
@@ -45,8 +46,13 @@ class Decoded(Tensor):
         if not rows or not cols:
             return np.empty((len(rows), len(cols)), np.float32)
         data = self.blocks.read(rows, range(self.blocks.cols))
-        with np.errstate(all="ignore"):  # A damaged scale gives NaN, which is the caller's to see.
-            values = dequantize(data, GGMLQuantizationType[self.encoding.upper()])
+        try:
+            with np.errstate(all="ignore"):  # A damaged scale gives NaN, for the caller to see.
+                values = dequantize(data, GGMLQuantizationType[self.encoding.upper()])
+        except NotImplementedError:
+            raise WeightmillError(
+                f"{self.name} is stored as {self.encoding}, which the gguf package cannot decode."
+            ) from None
         return np.ascontiguousarray(values[:, cols.start : cols.stop], np.float32)
 
 
