@@ -10,11 +10,11 @@ from weightmill.architectures.whisper import (
     read_whisper,
     require_whisper,
 )
-from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
+from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.formats.whisper_mel import FREQUENCIES, mel_filters
 from weightmill.layout import Layout
 from weightmill.recipes.floats import Floats
-from weightmill.recipes.ggml import Blocks
+from weightmill.recipes.ggml import BLOCK, Blocks
 from weightmill.recipes.recipe import Recipe
 from weightmill.recipes.tensor import Tensor
 from weightmill.recipes.whisper import SameAsEmbedding, halved
@@ -35,27 +35,18 @@ HEADER_FIELDS = (
     "num_mel_bins",
 )
 # A quantised file's type is ggml's number for it, plus 1000 times the quantisation version.
-FILE_TYPES = {"f32": 0, "f16": 1, "q8": 2007, "q4_0": 2002}
-TENSOR_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8}
+FILE_TYPES = {"f32": 0, "f16": 1, "q8": 2007}
+TENSOR_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
 CONV_BIASES = ("encoder.conv1.bias", "encoder.conv2.bias")
 KNOWN_VOCAB_SIZES = (51_864, 51_865, 51_866)
-BLOCK = 32
 MOST_MEL_BINS = 4096
 
 
 def describe(sources: Sources, settings: Settings) -> Layout:
     checkpoint = sources.source
     require_whisper(checkpoint)
-    problems = Problems()
-    if settings.dtype not in FILE_TYPES:
-        problems.add(
-            f"ggml-model.bin has no dtype={settings.dtype}. Use {', '.join(FILE_TYPES)}; "
-            "whisper-quantize makes other types from the f16 file."
-        )
-    with problems.gathering():
-        model = read_whisper(checkpoint, sources.weights(checkpoint))
-        check(model, settings.dtype)
-    problems.raise_if_any()
+    model = read_whisper(checkpoint, sources.weights(checkpoint))
+    check(model, settings.dtype)
     return list(layout(model, settings.dtype))
 
 
@@ -90,7 +81,7 @@ def storage_type(name: str, tensor: Tensor, dtype: str) -> str:
         return "f32"
     if dtype == "f16" or len(tensor.shape) == 3:
         return "f16"
-    return "q8_0" if dtype == "q8" else "q4_0"
+    return "q8_0"
 
 
 def tensor_header(name: str, tensor: Tensor, encoding: str) -> bytes:
@@ -102,7 +93,7 @@ def encoded(tensor: Tensor, encoding: str) -> Recipe:
     if encoding in ("f32", "f16"):
         return Floats(tensor, encoding.upper())
     # whisper-quantize starts from the f16 file, so its bytes come from rounded values.
-    return Blocks(halved(tensor), encoding)
+    return Blocks(halved(tensor), "q8_0")
 
 
 def _ints(*values: int) -> bytes:
@@ -123,9 +114,9 @@ def check(model: Whisper, dtype: str) -> None:
         fixed.append(f"num_mel_bins is {config.num_mel_bins}, over {MOST_MEL_BINS}")
     if fixed:
         raise WrongTarget(f"whisper.cpp cannot run this model: {'; '.join(fixed)}.")
-    if dtype in ("q8", "q4_0") and config.d_model % BLOCK:
+    if dtype == "q8" and config.d_model % BLOCK:
         raise WeightmillError(
-            f"dtype={dtype} stores rows in blocks of {BLOCK}, and d_model is {config.d_model}. "
+            f"dtype=q8 stores rows in blocks of {BLOCK}, and d_model is {config.d_model}. "
             "Use dtype=f16."
         )
     if config.vocab_size not in KNOWN_VOCAB_SIZES:

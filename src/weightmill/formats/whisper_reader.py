@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents, Entry, Weight
-from weightmill.formats.whisper import CONV_BIASES, FILE_TYPES, HEADER_FIELDS, MAGIC, TENSOR_TYPES
+from weightmill.formats.whisper import CONV_BIASES, FILE_TYPES, HEADER_FIELDS, MAGIC
 from weightmill.recipes.ggml import decode_blocks
-from weightmill.recipes.tensor import Stored, Tensor
+from weightmill.recipes.tensor import Tensor
 
 MOST_TOKENS = 1 << 20
 MOST_TENSORS = 1 << 16
 LONGEST_TEXT = 1 << 16
-ENCODINGS = {number: encoding for encoding, number in TENSOR_TYPES.items()}
+# By ggml's number: every type that whisper-quantize writes, so that its files can be compared too.
+ENCODINGS = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0"}
+ENCODINGS |= {10: "q2_k", 11: "q3_k", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
 DTYPES = {number: dtype for dtype, number in FILE_TYPES.items()}
-# Values in a block, and its bytes.
-BLOCKS = {"f32": (1, 4), "f16": (1, 2), "q8_0": (32, 34), "q4_0": (32, 18)}
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,8 @@ def _tensors(cursor: _Cursor) -> Iterator[tuple[Entry, int]]:
         shape = tuple(cursor.number("a tensor's dimension") for _ in range(rank))[::-1]
         name = cursor.take(length, "a tensor's name").decode(errors="replace")
         if type_ not in ENCODINGS:
-            raise WeightmillError(
-                f"{cursor.path}: {name!r} has ggml type {type_}. We read {', '.join(BLOCKS)}."
-            )
-        values, nbytes = BLOCKS[ENCODINGS[type_]]
+            raise cursor.damaged(f"{name!r} has the unknown type {type_}")
+        values, nbytes = GGML_QUANT_SIZES[GGMLQuantizationType(type_)]
         if shape[-1] % values:
             raise cursor.damaged(f"the rows of {name!r} are not whole blocks of {values}")
         entry = Entry(name, ENCODINGS[type_], shape, math.prod(shape) // values * nbytes)
@@ -97,6 +97,4 @@ def _tensors(cursor: _Cursor) -> Iterator[tuple[Entry, int]]:
 
 def _values(path: Path, entry: Entry, offset: int) -> Tensor:
     shape = (math.prod(entry.shape),) if entry.name in CONV_BIASES else entry.shape
-    if entry.encoding in ("f32", "f16"):
-        return Stored(entry.name, entry.encoding.upper(), shape, str(path), offset)
     return decode_blocks(entry.name, str(path), offset, shape, entry.encoding)
