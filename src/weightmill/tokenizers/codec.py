@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from weightmill.errors import WeightmillError
 from weightmill.tokenizers.pieces import parse_model, processor
-from weightmill.tokenizers.spelling import token_bytes
+from weightmill.tokenizers.spelling import spell
 from weightmill.tokenizers.vocabulary import TokenType, Vocabulary
 
 _MATCHED_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
@@ -14,7 +14,7 @@ _MATCHED_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 
 class Codec:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._types = vocabulary.types
+        self._vocabulary = vocabulary
         self._engine = (
             _Pieces(vocabulary, vocabulary.sentencepiece)
             if vocabulary.sentencepiece is not None
@@ -31,8 +31,16 @@ class Codec:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are spelled out, and unused ones give no text."""
-        used = [int(number) for number in ids if self._types[number] != TokenType.UNUSED]
-        return self._engine.decode(used)
+        vocabulary = self._vocabulary
+        used = [int(number) for number in ids if vocabulary.types[number] != TokenType.UNUSED]
+        byte_level = vocabulary.kind == "byte_bpe"
+        # The library's byte-level decoder garbles added tokens that hold letters such as é.
+        if isinstance(self._engine, _Definition) and not byte_level:
+            return self._engine.decode(used)
+        tokens = [vocabulary.tokens[number] for number in used]
+        types = [vocabulary.types[number] for number in used]
+        text = b"".join(spell(tokens, types, byte_level=byte_level)).decode(errors="replace")
+        return text.removeprefix(" ") if vocabulary.add_space_prefix and not byte_level else text
 
 
 class _Definition:
@@ -69,7 +77,6 @@ class _Pieces:
         }
         longest_first = sorted(self._whole, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._bytes = token_bytes(vocabulary)
 
     def encode(self, text: str, special: bool) -> list[int]:
         vocabulary = self._vocabulary
@@ -80,7 +87,3 @@ class _Pieces:
             else:
                 ids += (self._later if place else self._first).encode(fragment)
         return [*ids, vocabulary.special["eos"]] if special and vocabulary.add_eos else ids
-
-    def decode(self, ids: list[int]) -> str:
-        text = b"".join(self._bytes[number] for number in ids).decode(errors="replace")
-        return text.removeprefix(" ") if self._vocabulary.add_space_prefix else text

@@ -58,7 +58,7 @@ def well_formed(what: object) -> Iterator[None]:
     """Turn the failure to walk a file of the wrong shape into a refusal that names it."""
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise WeightmillError(
             f"{what} is malformed: {cause}. Save the tokenizer again, or copy its files from the "
@@ -83,7 +83,7 @@ def read_text(path: Path) -> str:
 def added_token(entry: Mapping[str, Any]) -> Added:
     special = bool(entry.get("special"))
     return Added(
-        _text(entry["content"]),
+        as_text(entry["content"]),
         special,
         bool(entry.get("normalized", not special)),
         *(bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word")),
@@ -113,7 +113,7 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
     with well_formed(f"added_tokens.json in {checkpoint.label}"):
         for content, number in document("added_tokens.json").items():
             special = content in special_names
-            added.setdefault(int(number), Added(_text(content), special, not special))
+            added.setdefault(int(number), Added(as_text(content), special, not special))
     with well_formed(f"chat_template.json in {checkpoint.label}"):
         templates = templates or _templates(document("chat_template.json").get("chat_template"))
     configs = (checkpoint.config, document("generation_config.json"))
@@ -136,7 +136,7 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
     )
 
 
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{value!r:.60} stands where text belongs")
     value.encode()  # JSON can spell half of a surrogate pair, which no output can hold.
@@ -144,7 +144,7 @@ def _text(value: object) -> str:
 
 
 def _name(token: Any) -> str:
-    return _text(token["content"] if isinstance(token, dict) else token)
+    return as_text(token["content"] if isinstance(token, dict) else token)
 
 
 def _further_special(named: Mapping[str, Any]) -> Iterator[str]:
@@ -163,7 +163,7 @@ def _templates(value: Any) -> dict[str, str]:
     elif not isinstance(value, dict):
         value = {"default": value} if value else {}
     # Jinja reads both line endings alike, and a .jinja file may have been saved with either.
-    return {_text(name): _text(text).replace("\r\n", "\n") for name, text in value.items()}
+    return {as_text(name): as_text(text).replace("\r\n", "\n") for name, text in value.items()}
 
 
 def _template_files(checkpoint: Checkpoint) -> dict[str, str]:

@@ -1,17 +1,20 @@
 """A tokenizer.json as a vocabulary, with the file itself in a canonical spelling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from weightmill.errors import WeightmillError
-from weightmill.tokenizers.declarations import Declarations, added_token
+from weightmill.tokenizers.declarations import Declarations, added_token, as_text
 from weightmill.tokenizers.spelling import SPACE
 from weightmill.tokenizers.stages import BYTE_DECODER, framing, respelled, steps, template
 from weightmill.tokenizers.table import Table, tabulate
 from weightmill.tokenizers.vocabulary import TokenType, Vocabulary
 
 Merges = tuple[tuple[str, str], ...]
+
+_LARGEST_SCORE = 3.4e38
 
 
 def from_definition(
@@ -38,12 +41,12 @@ def from_definition(
         scores = [score for _, score in canonical["vocab"]] + [0.0] * (rows - len(model["vocab"]))
         unknown = canonical["unk_id"]
     else:
-        merges = _merges(model["merges"])
-        canonical = _bpe_model(model, table, merges)
+        canonical = _bpe_model(model, table)
+        merges = tuple(map(tuple, canonical["merges"]))
         scores = _scores_by_rank(merges, own, rows)
         unknown = None if canonical["unk_token"] is None else own.get(canonical["unk_token"])
     if not byte_level:
-        _mark_fallbacks(table, unknown, canonical["byte_fallback"])
+        _mark_fallbacks(table, table.special.get("unk", unknown), canonical["byte_fallback"])
 
     before, after = _framing(stages, declared, table)
     special = dict(table.special)
@@ -65,7 +68,7 @@ def from_definition(
             "normalizer": stages["normalizer"],
             "pre_tokenizer": stages["pre_tokenizer"],
             "post_processor": template(before, after, table.tokens),
-            "decoder": stages["decoder"] or (BYTE_DECODER if byte_level else None),
+            "decoder": BYTE_DECODER if byte_level else stages["decoder"],
             "model": canonical,
         },
         sentencepiece=None,
@@ -95,27 +98,22 @@ def _model_type(model: Mapping[str, Any], file: str) -> str:
     return found
 
 
-def _merges(listed: Sequence[Any]) -> Merges:
-    return tuple([tuple(pair.split(" ") if type(pair) is str else pair) for pair in listed])
-
-
 def _scores_by_rank(merges: Merges, own: Mapping[str, int], rows: int) -> list[float]:
     """Minus one more than the rank of the first merge that makes a token. Others come last."""
+    if set(map(len, merges)) - {2} or not all(map(own.__contains__, chain.from_iterable(merges))):
+        pair = next(pair for pair in merges if len(pair) != 2 or not own.keys() >= set(pair))
+        raise ValueError(f"the merge {pair!r:.80} is not a pair of its tokens")
     scores = [-1.0 - len(merges)] * rows
-    score = scores[0]
-    for pair in reversed(merges):
-        score += 1.0
-        if len(pair) != 2 or pair[0] not in own or pair[1] not in own:
-            raise ValueError(f"the merge {pair!r:.80} is not a pair of its tokens")
-        made = own.get(pair[0] + pair[1])
-        if made is None:
-            raise ValueError(f"the merge {pair!r:.80} makes a token that it does not have")
-        scores[made] = score
+    try:
+        for score, token in enumerate(map("".join, reversed(merges)), -len(merges)):
+            scores[own[token]] = float(score)
+    except KeyError as error:
+        raise ValueError(f"a merge makes a token that it does not have, {error!s:.80}") from None
     return scores
 
 
-def _bpe_model(model: Mapping[str, Any], table: Table, merges: Merges) -> dict[str, Any]:
-    unknown = model.get("unk_token")
+def _bpe_model(model: Mapping[str, Any], table: Table) -> dict[str, Any]:
+    unknown = None if model.get("unk_token") is None else as_text(model["unk_token"])
     return {
         "type": "BPE",
         "dropout": None,
@@ -127,14 +125,16 @@ def _bpe_model(model: Mapping[str, Any], table: Table, merges: Merges) -> dict[s
         "ignore_merges": bool(model.get("ignore_merges")),
         # Added tokens are listed here too, or the library would close gaps between their ids.
         "vocab": table.ids,
-        "merges": list(map(list, merges)),
+        "merges": [pair if type(pair) is list else pair.split(" ") for pair in model["merges"]],
     }
 
 
 def _unigram_model(model: Mapping[str, Any]) -> dict[str, Any]:
     unknown = model.get("unk_id")
-    if unknown is not None and unknown not in range(len(model["vocab"])):
+    if unknown is not None and (type(unknown) is not int or not 0 <= unknown < len(model["vocab"])):
         raise ValueError(f"its unk_id {unknown!r:.40} is no token's")
+    if not all(abs(score) < _LARGEST_SCORE for _, score in model["vocab"]):
+        raise ValueError("a score is not a finite float32")
     return {
         "type": "Unigram",
         "unk_id": unknown,

@@ -53,9 +53,7 @@ def respelled(document: Mapping[str, Any]) -> dict[str, Any]:
     for stage in _MEMBERS:
         members = steps(current, stage)
         for step in members:
-            if step["type"] == "ByteLevel" and stage == "decoder":
-                step.update(BYTE_DECODER)  # It reads none of its options.
-            elif "trim_offsets" in step:
+            if "trim_offsets" in step:
                 step["trim_offsets"] = True  # Offsets do not bear on ids.
         stages[stage] = joined(stage, members)
     return stages
