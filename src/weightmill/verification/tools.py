@@ -22,7 +22,7 @@ LIBRARIES = {
     "experts": ("safetensors",),
 }
 PROGRAMS = {
-    "model.gguf": ("llama-tokenize", "llama-server"),
+    "model.gguf": ("llama-tokenize", "llama-results"),
     "ggml-model.bin": ("whisper-cli", "espeak-ng"),
 }
 

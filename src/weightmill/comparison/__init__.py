@@ -1,0 +1,1 @@
+"""What `inspect` and `diff` read, and how two models differ."""

@@ -1,0 +1,136 @@
+"""Brings two models under the same names, whatever their formats."""
+
+import io
+from collections.abc import Mapping
+from contextlib import redirect_stderr, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from weightmill.architectures.registry import read_decoder
+from weightmill.architectures.whisper import read_whisper
+from weightmill.checkpoints.checkpoint import Checkpoint
+from weightmill.checkpoints.experts import canonical_name, names_by_layer, read_layer
+from weightmill.checkpoints.fp8 import widen
+from weightmill.checkpoints.mtp import mtp_prefixes
+from weightmill.errors import WeightmillError
+from weightmill.formats.contents import Contents, Weight
+from weightmill.formats.ncnn_tokenizer import embedding_rows
+from weightmill.recipes.tensor import Tensor
+from weightmill.recipes.views import take
+from weightmill.tokenizers.load import read_vocabulary
+from weightmill.tokenizers.spelling import token_bytes
+
+TOKENIZER_ONLY = "ncnn tokenizer"
+
+
+@dataclass(frozen=True)
+class Side:
+    format: str
+    weights: Mapping[str, Weight]
+    settings: Mapping[str, Any]
+    tokens: tuple[bytes, ...] = ()
+
+
+def sides(first: Checkpoint | Contents, second: Checkpoint | Contents) -> tuple[Side, Side]:
+    if isinstance(first, Checkpoint) and isinstance(second, Checkpoint):
+        return _checkpoints(first, second)
+    formats = {each.format for each in (first, second) if isinstance(each, Contents)}
+    a, b = _side(first, formats), _side(second, formats)
+    if TOKENIZER_ONLY in formats:
+        return replace(a, weights={}), replace(b, weights={})
+    if "experts" in formats:
+        return _only_experts(a), _only_experts(b)
+    if a.format != b.format:  # some formats write a tied head, and others leave it out
+        return _with_head(a, like=b), _with_head(b, like=a)
+    return a, b
+
+
+def in_order_of(first: Side, second: Side) -> Side | None:
+    """`second` with its tokens and their rows in the order of `first`, if they only moved.
+
+    Version 1 of .pap renumbers tokens, and that changes nothing that the model computes.
+    """
+    if first.tokens == second.tokens or sorted(first.tokens) != sorted(second.tokens):
+        return None
+    if "wte" not in second.weights:
+        return None
+    places: dict[bytes, list[int]] = {}
+    for number in reversed(range(len(second.tokens))):
+        places.setdefault(second.tokens[number], []).append(number)
+    order = [places[token].pop() for token in first.tokens]
+    moved = {
+        name: replace(weight, values=take(weight.values, order))
+        for name, weight in second.weights.items()
+        if name in ("wte", "lm_head") and weight.values.shape[:-1] == (len(order),)
+    }
+    return replace(second, weights={**second.weights, **moved}, tokens=first.tokens)
+
+
+def _checkpoints(first: Checkpoint, second: Checkpoint) -> tuple[Side, Side]:
+    """Under their own names, unless they spell the same model differently."""
+    a, b = (Side("checkpoint", _weights(_widened(c), c), c.config) for c in (first, second))
+    if a.weights.keys() <= b.weights.keys() or b.weights.keys() <= a.weights.keys():
+        return a, b
+    with suppress(WeightmillError):
+        x, y = _side(first, set()), _side(second, set())
+        if x.weights.keys() == y.weights.keys():
+            return x, y
+    return a, b
+
+
+def _side(operand: Checkpoint | Contents, formats: set[str]) -> Side:
+    """`formats` are those that a checkpoint is to be compared with."""
+    if isinstance(operand, Contents):
+        return Side(operand.format, operand.weights, operand.metadata, operand.tokens)
+    with redirect_stderr(io.StringIO()):  # warnings that concern a build
+        tensors, tokens = _canonical(operand, formats)
+    return Side("checkpoint", _weights(tensors, operand), operand.config, tokens)
+
+
+def _canonical(
+    checkpoint: Checkpoint, formats: set[str]
+) -> tuple[Mapping[str, Tensor], tuple[bytes, ...]]:
+    if TOKENIZER_ONLY in formats:
+        return {}, token_bytes(read_vocabulary(checkpoint, embedding_rows(checkpoint)))
+    if "experts" in formats:
+        return _experts(checkpoint), ()
+    if checkpoint.config.get("model_type") == "whisper":
+        whisper = read_whisper(checkpoint, _widened(checkpoint))
+        return whisper.tensors, whisper.tokens
+    decoder = read_decoder(checkpoint, widen(checkpoint.tensors, checkpoint.config))
+    return decoder.tensors, token_bytes(decoder.vocabulary)
+
+
+def _widened(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+    """Weights of any other quantisation are compared as they are stored."""
+    with suppress(WeightmillError):
+        return widen(checkpoint.tensors, checkpoint.config)
+    return checkpoint.tensors
+
+
+def _experts(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    tensors, found = _widened(checkpoint), {}
+    mtp = mtp_prefixes(checkpoint.config, tensors)
+    for layer, names in names_by_layer(n for n in tensors if not n.startswith(mtp)).items():
+        held = {name: tensors[name] for name in names}
+        for projection, matrices in read_layer(held, checkpoint.tensors, checkpoint.config).items():
+            for expert, matrix in enumerate(matrices):
+                found[canonical_name(layer, expert, projection)] = matrix
+    return found
+
+
+def _weights(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> dict[str, Weight]:
+    return {
+        name: Weight(tensor, checkpoint.tensors.get(tensor.name, tensor).dtype.lower())
+        for name, tensor in tensors.items()
+    }
+
+
+def _only_experts(side: Side) -> Side:
+    return replace(side, weights={n: w for n, w in side.weights.items() if ".moe.exp" in n})
+
+
+def _with_head(side: Side, like: Side) -> Side:
+    if "lm_head" in like.weights and "wte" in side.weights:
+        return replace(side, weights={"lm_head": side.weights["wte"], **side.weights})
+    return side

@@ -1,0 +1,78 @@
+"""What a checkpoint or an output holds, from its headers alone."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from weightmill.checkpoints.checkpoint import Checkpoint
+from weightmill.checkpoints.files import read_json
+from weightmill.checkpoints.mtp import mtp_prefixes
+from weightmill.checkpoints.names import ADAPTER_CONFIG
+from weightmill.comparison.operands import open_operand
+from weightmill.formats.contents import Entry
+from weightmill.pipeline.offers import possible_targets
+from weightmill.settings import Settings
+from weightmill.sources import Sources
+
+
+def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, Any]:
+    sources = Sources(Settings(source=located, cache_dir=str(scratch)))
+    operand = open_operand(located, scratch)
+    if not isinstance(operand, Checkpoint):
+        summary = {
+            "format": operand.format,
+            "metadata": operand.metadata,
+            "tokens": len(operand.tokens) or None,
+            **_tensors(operand.entries),
+        }
+    elif ADAPTER_CONFIG in operand.companions:
+        # Its targets are those of its base, which may be far away.
+        summary = {
+            **_checkpoint(operand),
+            "format": "adapter",
+            "metadata": read_json(operand.companions[ADAPTER_CONFIG]),
+        }
+    else:
+        summary = _checkpoint(operand)
+        sources.source = operand  # opening 163 shards once is enough
+    if with_targets and summary["format"] in ("checkpoint", "pap"):
+        summary["targets"] = possible_targets(sources, sources.settings)
+    if os.path.isfile(located):
+        summary["size"] = os.path.getsize(located)
+    return summary
+
+
+def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    entries = [
+        Entry(name, tensor.dtype.lower(), tensor.shape, tensor.nbytes)
+        for name, tensor in checkpoint.tensors.items()
+    ]
+    return {
+        "format": "checkpoint",
+        "metadata": checkpoint.config,
+        "commit": checkpoint.hub.commit if checkpoint.hub else None,
+        "shards": list(checkpoint.shards),
+        "files": list(checkpoint.companions),
+        "mtp_prefixes": mtp_prefixes(checkpoint.config, checkpoint.tensors),
+        **_tensors(entries),
+    }
+
+
+def _tensors(entries: Sequence[Entry]) -> dict[str, Any]:
+    encodings: dict[str, dict[str, int]] = {}
+    for entry in entries:
+        sums = encodings.setdefault(entry.encoding, {"tensors": 0, "elements": 0, "bytes": 0})
+        sums["tensors"] += 1
+        sums["elements"] += math.prod(entry.shape)
+        sums["bytes"] += entry.nbytes
+    return {
+        "elements": sum(sums["elements"] for sums in encodings.values()),
+        "tensor_bytes": sum(sums["bytes"] for sums in encodings.values()),
+        "encodings": dict(sorted(encodings.items())),
+        "tensors": [
+            {"name": e.name, "encoding": e.encoding, "shape": e.shape, "bytes": e.nbytes}
+            for e in entries
+        ],
+    }

@@ -1,0 +1,68 @@
+"""The stored form of a verification: `<target>.verify.json`."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from weightmill.checkpoints.files import read_json
+from weightmill.errors import WeightmillError
+from weightmill.verification.checks import Check
+
+VERSION = 1
+LONGEST_TEXT = 2000
+FOLDERS = re.compile(r"(?<![\w<.:/])/(?:[^\s/]+/)+")
+
+
+def document(
+    target: str,
+    dtype: str | None,
+    sha256: str | None,
+    checks: Sequence[Check],
+    libraries: Mapping[str, str | None],
+    places: Mapping[str, str],
+) -> dict[str, Any]:
+    """`places` gives a name for each path that a message may hold."""
+    failed = [f"{check.name}: {check.reason}" for check in checks if check.status == "failed"]
+    failure = f"{target} failed verification.\n  " + "\n  ".join(failed) if failed else None
+    content = {
+        "version": VERSION,
+        "target": target,
+        "dtype": dtype,
+        "sha256": sha256,
+        "passed": not failed,
+        "complete": all(check.status != "not run" for check in checks),
+        "failure": failure,
+        "checks": [asdict(check) for check in checks],
+        "libraries": libraries,
+    }
+    longest_first = dict(sorted(places.items(), key=lambda place: -len(place[0])))
+    stored: dict[str, Any] = _portable(content, longest_first)
+    return stored
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if content.get("version") != VERSION:
+        raise WeightmillError(
+            f"{path} is not version {VERSION} of a verification, which is what this release "
+            "reads. Build it again."
+        )
+    return content
+
+
+def _portable(value: Any, places: Mapping[str, str]) -> Any:
+    """Strict JSON that names nothing on this machine."""
+    if isinstance(value, Mapping):
+        return {key: _portable(item, places) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item, places) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.5g}") if math.isfinite(value) else None
+    if isinstance(value, str):
+        for path, name in places.items():
+            value = value.replace(path, name)
+        return FOLDERS.sub("", value)[:LONGEST_TEXT]
+    return value

@@ -1,0 +1,73 @@
+"""The checks of a target that is itself a checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightmill.checkpoints.files import read_json
+from weightmill.formats.contents import Weight
+from weightmill.recipes.tensor import Stored, Tensor
+from weightmill.verification.checks import Finding
+from weightmill.verification.folders import differing_keys, files_in, read_shard
+from weightmill.verification.tensors import check_tensors
+from weightmill.verification.widening import Product
+
+
+@dataclass(frozen=True)
+class Shards:
+    tensors: Mapping[str, Stored]
+    weight_map: Mapping[str, str]
+    duplicates: tuple[str, ...]
+
+
+def read_shards(folder: Path, foreign: frozenset[str] = frozenset()) -> Shards:
+    """Every shard, listed in the index or not, because some runtimes load them all."""
+    tensors: dict[str, Stored] = {}
+    weight_map, duplicates = {}, []
+    for file in sorted(
+        name for name in files_in(folder) - foreign if name.endswith(".safetensors")
+    ):
+        held = read_shard(folder / file)
+        duplicates += [name for name in held if name in tensors]
+        tensors.update(held)
+        weight_map.update(dict.fromkeys(held, file))
+    return Shards(tensors, weight_map, tuple(duplicates))
+
+
+def index_faults(folder: Path, shards: Shards) -> Iterator[str]:
+    yield from (f"{name} is in two shards" for name in shards.duplicates)
+    indexes = sorted(folder.glob("*.safetensors.index.json"))
+    if len(indexes) != 1:
+        yield f"there are {len(indexes)} indexes of shards, not one"
+        return
+    name, index = indexes[0].name, read_json(indexes[0])
+    listed = index.get("weight_map")
+    yield from differing_keys(name, listed, shards.weight_map)
+    for tensor in sorted(listed.keys() - shards.tensors.keys()) if isinstance(listed, dict) else ():
+        yield f"{name} lists {tensor}, which no shard holds"
+    total = sum(tensor.nbytes for tensor in shards.tensors.values())
+    yield from differing_keys(name, index.get("metadata"), {"total_size": total})
+
+
+def copy_faults(folder: Path, originals: Mapping[str, Path]) -> Iterator[str]:
+    for name, original in originals.items():
+        if not (folder / name).is_file():
+            yield f"{name} is missing"
+        elif (folder / name).read_bytes() != original.read_bytes():
+            yield f"{name} differs from the input's"
+
+
+def check_stored(
+    expected: Mapping[str, Tensor], saved: Mapping[str, Tensor], shards: Shards
+) -> Finding:
+    """Only a tensor that an adapter has changed may be rounded. `saved` are the inputs' own."""
+    unchanged = {name for name, tensor in expected.items() if tensor is saved.get(name)}
+    exact = unchanged | {name for name, tensor in expected.items() if isinstance(tensor, Product)}
+    weights = {name: Weight(held, held.dtype.lower()) for name, held in shards.tensors.items()}
+    finding = check_tensors(expected, weights, exact)
+    retyped = [
+        f"{name} is {held.dtype}, not {expected[name].dtype}"
+        for name, held in shards.tensors.items()
+        if name in exact and held.dtype != expected[name].dtype
+    ]
+    return Finding([*retyped, *finding.faults], finding.figures)

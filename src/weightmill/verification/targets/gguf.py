@@ -1,0 +1,106 @@
+"""model.gguf, judged by llama.cpp where it is installed."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+
+from gguf import Keys
+
+from weightmill.architectures.model import Decoder
+from weightmill.dtypes import Array
+from weightmill.errors import WeightmillError
+from weightmill.formats.contents import Contents
+from weightmill.formats.gguf_reader import read
+from weightmill.runtime import llama_cpp
+from weightmill.settings import Settings
+from weightmill.sources import Sources
+from weightmill.tokenizers.spelling import token_bytes
+from weightmill.tokenizers.vocabulary import Vocabulary
+from weightmill.verification.behaviour import Prompt, check_behaviour, subject_of
+from weightmill.verification.checks import Finding, Plan
+from weightmill.verification.logits import limits_for
+from weightmill.verification.reference import require_program
+from weightmill.verification.tensors import check_tensors, with_head
+from weightmill.verification.tokens import check_ids, check_vocabulary, departure, source_tokenizer
+
+RUNTIME = "llama.cpp"
+PACKAGE = "llama.cpp, for example from conda-forge"
+MOST_THREADS = 4
+
+
+def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
+    model, contents = sources.decoder(), cache(partial(read, path))
+
+    def tensors() -> Finding:
+        weights = contents().weights
+        # Some of llama.cpp's graphs cannot tie, and are given the embedding twice.
+        return check_tensors(with_head(model) if "lm_head" in weights else model.tensors, weights)
+
+    def token_ids() -> Finding:
+        require_program(llama_cpp.TOKENIZE, PACKAGE)
+        source = source_tokenizer(sources.source, model.vocabulary)
+        return check_ids(source, RUNTIME, partial(_tokenize, path, model.vocabulary))
+
+    def logits() -> Finding:
+        require_program(llama_cpp.EVALUATE, PACKAGE)
+        # Even on f32 weights, llama.cpp takes GELU from a table of f16 values.
+        in_f16 = settings.dtype == "f32" and model.config.activation != "silu"
+        limits = limits_for("f16" if in_f16 else settings.dtype)
+        return check_behaviour(sources, subject_of(model), limits, RUNTIME, partial(_logits, path))
+
+    return {
+        "tensors": tensors,
+        "configuration": lambda: _check_fields(model, contents()),
+        "vocabulary": lambda: check_vocabulary(token_bytes(model.vocabulary), contents().tokens),
+        "token_ids": token_ids,
+        "logits": logits,
+    }
+
+
+def _check_fields(model: Decoder, contents: Contents) -> Finding:
+    """The numbers that no tensor's shape gives away, and that coarse logits could hide."""
+    config = model.config
+    eps = Keys.Attention.LAYERNORM_RMS_EPS if config.norm == "rms" else Keys.Attention.LAYERNORM_EPS
+    # Each with its value, and with what llama.cpp assumes when it is absent.
+    fields: dict[str, tuple[float, float | None]] = {
+        Keys.LLM.BLOCK_COUNT: (config.n_layer, None),
+        Keys.Attention.HEAD_COUNT: (config.n_head, None),
+        Keys.Attention.HEAD_COUNT_KV: (config.n_kv_head, config.n_head),
+        eps: (config.norm_eps, None),
+        Keys.Attention.SCALE: (
+            config.attention_scale or config.head_dim**-0.5,
+            config.head_dim**-0.5,
+        ),
+        Keys.LLM.EMBEDDING_SCALE: (config.embedding_multiplier, 1),
+        Keys.LLM.RESIDUAL_SCALE: (config.residual_multiplier, 1),
+        Keys.LLM.LOGIT_SCALE: (config.logits_divisor, 1),
+    }
+    if config.rope:
+        fields[Keys.Rope.FREQ_BASE] = config.rope.theta, 10_000
+    if config.experts:
+        fields[Keys.LLM.EXPERT_USED_COUNT] = config.experts.top_k, None
+    faults = []
+    for template, (expected, assumed) in fields.items():
+        key = template.format(arch=contents.metadata.get(Keys.General.ARCHITECTURE))
+        found = contents.metadata.get(key, assumed)
+        if not (isinstance(found, int | float) and math.isclose(found, expected, rel_tol=1e-6)):
+            faults.append(f"{key} is {found}, and the source has {expected}")
+    return Finding(faults, {"fields": len(fields)})
+
+
+def _tokenize(path: Path, vocabulary: Vocabulary, text: str) -> list[int]:
+    ids = llama_cpp.tokenize(path, text)
+    # llama-tokenize frames a text only if the file asks for BOS.
+    only_eos = vocabulary.add_eos and not vocabulary.add_bos
+    eos = [vocabulary.special["eos"]] if only_eos else []
+    return ids if ids[-1:] == eos else ids + eos
+
+
+def _logits(path: Path, prompts: Mapping[str, Prompt]) -> Iterator[Array]:
+    for name, prompt in prompts.items():
+        ids, logits = llama_cpp.evaluate(path, prompt.text, min(MOST_THREADS, os.cpu_count() or 1))
+        if ids != prompt.ids:
+            raise WeightmillError(departure(name, prompt.ids, ids))
+        yield logits

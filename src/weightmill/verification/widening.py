@@ -1,0 +1,100 @@
+"""FP8 weights widened by a second route, which shares no arithmetic with the build's."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from weightmill.checkpoints.fp8 import quantization
+from weightmill.dtypes import FP8, NUMPY, Array
+from weightmill.errors import WeightmillError
+from weightmill.recipes.tensor import CHUNK_ELEMENTS, Tensor
+
+Block = tuple[int, int]
+
+RUNTIME_SCALES = ("input_scale", "input_scale_ub", "activation_scale", "output_scale")
+CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Tensor):
+    """Codes times scales in float32, rounded to BF16."""
+
+    codes: Tensor
+    scales: Tensor
+    height: int  # the rows under one grid of scales
+    block: Block
+
+    def grids(self) -> Array:
+        """The scales as float32, one grid after another."""
+        scales = self.scales.load()
+        if self.scales.dtype == "U8":
+            scales = scales.view(NUMPY["F8_E8M0"])
+        return scales.astype(np.float32).reshape(-1, math.ceil(self.cols / self.block[1]))
+
+    def read(self, rows: range, cols: range) -> Array:
+        value_of = np.arange(256, dtype=np.uint8).view(NUMPY[self.codes.dtype]).astype(np.float32)
+        grid, row = np.divmod(np.arange(rows.start, rows.stop), self.height)
+        down = grid * math.ceil(self.height / self.block[0]) + row // self.block[0]
+        across = np.arange(cols.start, cols.stop) // self.block[1]
+        scales, codes = self.grids(), self.codes.read(rows, cols).view(np.uint8)
+        window = np.empty(codes.shape, NUMPY["BF16"])
+        step = max(1, CHUNK_ELEMENTS // 8 // max(1, len(cols)))
+        with np.errstate(all="ignore"):
+            for first in range(0, len(rows), step):
+                band = slice(first, first + step)
+                window[band] = value_of.take(codes[band]) * scales[down[band]].take(across, axis=1)
+        return window
+
+
+def widened(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors with a `Product` for each FP8 weight, and without the scales."""
+    scheme = quantization(config)
+    blocks = _blocks(scheme) or [(128, 128)]
+    weights = {name: tensor for name, tensor in tensors.items() if tensor.dtype in FP8}
+    result = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not ((weights or scheme) and _serves_runtime(name, tensor, scheme))
+    }
+    for name, codes in weights.items():
+        spellings = [name + ending for ending in ("_scale_inv", "_scale", "_weight_scale")]
+        spellings.append(name.removesuffix(".weight") + ".scale")
+        scale = next((spelling for spelling in spellings if spelling in tensors), None)
+        if scale is None:
+            raise WeightmillError(f"{name} is FP8 and has no scale in the source.")
+        result.pop(scale, None)
+        result[name] = _product(codes, tensors[scale], blocks)
+    return result
+
+
+def _serves_runtime(name: str, tensor: Tensor, scheme: Mapping[str, Any]) -> bool:
+    if name.endswith(CACHE_SCALES):
+        return tensor.size == 1 or bool(scheme.get("kv_cache_scheme"))
+    return name.endswith(RUNTIME_SCALES)
+
+
+def _product(codes: Tensor, scales: Tensor, blocks: list[Block]) -> Product:
+    height = math.prod(codes.shape[-2:-1])
+    for block in blocks:
+        grid = (math.ceil(height / block[0]), math.ceil(codes.cols / block[1]))
+        if scales.shape == (*codes.shape[:-2], *grid):
+            break
+    else:  # a scale for each equal run of whole rows: the tensor, an expert, or one row
+        if scales.size == 0 or codes.rows % scales.size:
+            raise WeightmillError(f"{scales.name} has a shape that fits no FP8 dialect.")
+        height, block = codes.rows, (codes.rows // scales.size, codes.cols)
+    return Product(codes.name, "BF16", codes.shape, codes, scales, height, block)
+
+
+def _blocks(scheme: Mapping[str, Any]) -> list[Block]:
+    sizes = [scheme.get("weight_block_size")]
+    groups = scheme.get("config_groups")
+    for group in groups.values() if isinstance(groups, Mapping) else ():
+        weights = (group.get("weights") if isinstance(group, Mapping) else None) or {}
+        grouped = weights.get("strategy") == "group"
+        sizes.append([1, weights["group_size"]] if grouped else weights.get("block_structure"))
+    sides = [size.split("x") if isinstance(size, str) else size for size in sizes if size]
+    return [(int(rows), int(cols)) for rows, cols in sides]
