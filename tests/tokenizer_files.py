@@ -35,7 +35,7 @@ def splitting_on(*patterns, behavior="isolated", invert=False):
     return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
-def byte_bpe(pre_tokenizer=None, size=320, whole_text=False, **options):
+def byte_bpe(pre_tokenizer=None, size=320, whole_text=False, corpus=CORPUS, **options):
     """With `whole_text`, merges are learnt across words, so that a wrong split changes ids."""
     tokenizer = Tokenizer(models.BPE(**options))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=not whole_text)
@@ -46,7 +46,7 @@ def byte_bpe(pre_tokenizer=None, size=320, whole_text=False, **options):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.pre_tokenizer = pre_tokenizer or pre_tokenizers.ByteLevel(False)
     return tokenizer
 

@@ -14,6 +14,7 @@ from weightmill.tokenizers.vocab_merges import QWEN2_SPLIT
 class Splitting(NamedTuple):
     name: str
     ignores_merges: bool = False  # whether a word that is a token is taken whole
+    inexact_at: str = ""  # the text on which llama.cpp's own pattern only comes near
 
 
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -46,16 +47,17 @@ _DEEPSEEK_V3 = (
     r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
 )
 
+_CASES = "combining marks and capitals outside ASCII"
 KNOWN: dict[tuple[str, ...], tuple[Splitting, ...]] = {
     (GPT2,): (Splitting("gpt-2"),),
     (r"\p{N}", GPT2): (Splitting("smollm"),),
     (QWEN2_SPLIT,): (Splitting("qwen2"),),
     (QWEN35,): (Splitting("qwen35"),),
     (LLAMA3,): (Splitting("llama-bpe", ignores_merges=True), Splitting("dbrx")),
-    (TEKKEN,): (Splitting("tekken", ignores_merges=True),),
-    (GPT4O,): (Splitting("gpt-4o"),),
-    _DEEPSEEK_CODER: (Splitting("deepseek-coder"),),
-    _DEEPSEEK_V3: (Splitting("deepseek-v3"),),
+    (TEKKEN,): (Splitting("tekken", ignores_merges=True, inexact_at=_CASES),),
+    (GPT4O,): (Splitting("gpt-4o", inexact_at=_CASES),),
+    _DEEPSEEK_CODER: (Splitting("deepseek-coder", inexact_at="spaces outside ASCII"),),
+    _DEEPSEEK_V3: (Splitting("deepseek-v3", inexact_at="a tilde"),),
 }
 # These leave no text between their matches, so to keep only the matches is to isolate them.
 _COVERING = frozenset({GPT2, QWEN2_SPLIT, QWEN35, LLAMA3, TEKKEN, GPT4O})

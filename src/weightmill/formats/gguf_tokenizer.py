@@ -28,6 +28,7 @@ _KNOWN_STOPS = frozenset(
     {"<end_of_turn>", *(f"<|{name}|>" for name in ("end", "endoftext", "end_of_text", "im_end"))}
     | {"<|eot_id|>", "<|eom_id|>"}
 )
+_SPACE_RUN = {"Regex": " {2,}"}
 _SPACE_STEPS = (
     {"type": "Prepend", "prepend": SPACE},
     {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
@@ -79,6 +80,8 @@ def _add_byte_level(writer: GGUFWriter, vocabulary: Vocabulary, name: str | None
         name = splitting.name
         if splitting.ignores_merges != definition["model"]["ignore_merges"]:
             _differs(f"its {name} pre-tokenizer has the opposite setting of ignore_merges")
+        if splitting.inexact_at:
+            _differs(f"its {name} pre-tokenizer splits otherwise at {splitting.inexact_at}")
         if normalizers:
             _differs("it does not compose accents (NFC), so give it text that is composed")
     writer.add_tokenizer_model("gpt2")
@@ -131,9 +134,7 @@ def _piece_normalization(vocabulary: Vocabulary) -> tuple[bytes, bool]:
     for step in found:
         if step["type"] == "Precompiled":
             table = base64.b64decode(step["precompiled_charsmap"] or "")
-        elif step["type"] in ("WhitespaceSplit", "Strip") or step.get("pattern") == {
-            "Regex": " {2,}"
-        }:
+        elif step["type"] in ("WhitespaceSplit", "Strip") or step.get("pattern") == _SPACE_RUN:
             squeezes = True
         elif step in _SPACE_STEPS or step.get("replacement") == SPACE:
             marks_spaces |= step["type"] != "Prepend"

@@ -26,8 +26,8 @@ def tokenize(model: Path, text: str) -> list[int]:
 
 def evaluate(model: Path, text: str, threads: int = 1) -> tuple[list[int], Array]:
     """The ids that llama.cpp gives a text, and its logits after each: (len(ids), vocabulary)."""
-    # A token is at least a byte. A space prefix takes three more, and BOS and EOS one each.
-    room = str(2 * len(text.encode()) + 8)
+    # A token is at least a byte. The rest is for BOS, EOS and a space prefix.
+    room = str(len(text.encode()) + 16)
     with tempfile.TemporaryDirectory(prefix="weightmill-") as folder:
         prompt, results = Path(folder, "prompt"), Path(folder, "results.gguf")
         prompt.write_bytes(text.encode())
@@ -77,8 +77,10 @@ def _run(program: str, model: Path, arguments: list[str], stdin: bytes) -> bytes
     if done.returncode != 0:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         causes = [line for line in lines if "error" in line.lower() or "ASSERT" in line]
+        # llama.cpp logs from a thread that it does not wait for, so the cause may be lost.
+        advice = f"It printed no cause. To see one, run llama-completion --model {model}"
         raise WeightmillError(
             f"{program} failed on {model} with status {done.returncode}:\n"
-            + "\n".join(causes[:_LOG_LINES_SHOWN] or lines[-_LOG_LINES_SHOWN:])
+            + "\n".join(causes[:_LOG_LINES_SHOWN] or [advice])
         )
     return done.stdout

@@ -25,8 +25,8 @@ def tabulate(
     ids = dict(own)
     names = dict(zip(ids.values(), ids, strict=True))
     if len(names) != len(ids):
-        token = next(token for token, number in ids.items() if names[number] != token)
-        raise ValueError(f"{token!r} and {names[ids[token]]!r} both have id {ids[token]}")
+        twin = next(name for name, number in ids.items() if names[number] != name)
+        raise ValueError(f"{twin!r} and {names[ids[twin]]!r} both have id {ids[twin]}")
     added = _with_added(ids, names, {**declared.added, **added}, file)
     roles = {role: name for role, name in declared.assumed_roles.items() if name in ids}
     roles.update(declared.roles)

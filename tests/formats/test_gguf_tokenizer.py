@@ -1,0 +1,225 @@
+"""llama-tokenize gives the ids of the source's tokenizer, or the build says why it may not."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+from gguf_files import fields_of, write_gguf
+from models import END, QWEN_SPLIT, tiny_model
+from sentencepiece import SentencePieceProcessor
+from support import ROOT, require
+from tokenizer_files import SAMPLES, byte_bpe, sentencepiece_model, splitting_on, write_json
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+
+from weightmill.errors import WrongTarget
+from weightmill.formats import gguf_splitting
+from weightmill.runtime import llama_cpp
+
+ROWS = 2048
+BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
+PATTERNS = {known[0].name: patterns for patterns, known in gguf_splitting.KNOWN.items()}
+FRAGMENTS = [*"aBéÉяЯ水の한कि\u03011²  \n\t\xa0\u3000./$+~🦙—_", "23", "  ", "\r\n", "'s", "'T"]
+INEXACT_AT = {
+    "tekken": "ÉЯि\u0301",
+    "gpt-4o": "ÉЯि\u0301",
+    "deepseek-coder": "\xa0\u3000",
+    "deepseek-v3": "~",
+}
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return tiny_model("llama", tmp_path_factory.mktemp("weights"), vocab_size=ROWS)
+
+
+@pytest.fixture
+def source(weights, tmp_path):
+    return shutil.copytree(weights, tmp_path / "source")
+
+
+def with_tokenizer(source, tokenizer, **settings):
+    tokenizer.save(str(source / "tokenizer.json"))
+    return write_gguf(source, **settings)
+
+
+def with_pieces(source, model, **options):
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer.model").write_bytes(model)
+    write_json(source / "tokenizer_config.json", options)
+    return write_gguf(source)
+
+
+def llama_ids(path, samples=SAMPLES):
+    require(llama_cpp.TOKENIZE)
+    return [llama_cpp.tokenize(path, text) for text in samples]
+
+
+def source_ids(tokenizer, samples=SAMPLES):
+    return [tokenizer.encode(text).ids for text in samples]
+
+
+@pytest.mark.parametrize(
+    ("name", "pre_tokenizer", "ignore_merges"),
+    [
+        ("gpt-2", BYTES, False),
+        ("smollm", pre_tokenizers.Sequence([pre_tokenizers.Digits(True), BYTES]), False),
+        ("qwen2", splitting_on(QWEN_SPLIT), False),
+        ("dbrx", splitting_on(*PATTERNS["llama-bpe"], behavior="removed", invert=True), False),
+        *(
+            (name, splitting_on(*patterns), name in ("llama-bpe", "tekken"))
+            for name, patterns in PATTERNS.items()
+        ),
+    ],
+)
+def test_each_known_splitting_gives_the_same_ids(
+    source, capsys, name, pre_tokenizer, ignore_merges
+):
+    tokenizer = byte_bpe(pre_tokenizer, 900, whole_text=True, ignore_merges=ignore_merges)
+    path = with_tokenizer(source, tokenizer)
+    assert fields_of(path)["tokenizer.ggml.pre"] == name
+    assert ("warning" in capsys.readouterr().err) == (name in INEXACT_AT)
+    assert llama_ids(path) == source_ids(tokenizer)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_on_random_text_only_what_is_warned_of_differs(source, name):
+    pairs = [first + second for first in FRAGMENTS for second in FRAGMENTS]
+    whole = name in ("llama-bpe", "tekken")
+    tokenizer = byte_bpe(splitting_on(*PATTERNS[name]), ROWS, True, pairs, ignore_merges=whole)
+    safe = [fragment for fragment in FRAGMENTS if fragment not in INEXACT_AT.get(name, "")]
+    text = "".join(random.Random(0).choices(safe, k=10_000))
+    assert llama_ids(with_tokenizer(source, tokenizer), [text]) == source_ids(tokenizer, [text])
+
+
+def test_the_patterns_are_those_that_transformers_writes():
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+    from transformers.models.qwen2 import tokenization_qwen2
+    from transformers.models.qwen3_5 import tokenization_qwen3_5
+
+    assert PATTERNS["llama-bpe"] == (TikTokenConverter().pattern,)
+    assert PATTERNS["qwen2"] == (tokenization_qwen2.PRETOKENIZE_REGEX,)
+    assert PATTERNS["qwen35"] == (tokenization_qwen3_5.PRETOKENIZE_REGEX,)
+
+
+def test_a_wrong_name_would_show(source):
+    tokenizer = byte_bpe(BYTES, 900, whole_text=True)
+    path = with_tokenizer(source, tokenizer, gguf_pre_tokenizer="smollm")
+    assert llama_ids(path) != source_ids(tokenizer)
+
+
+def test_an_edited_vocabulary_with_added_tokens_and_bos(source):
+    tokenizer = byte_bpe(BYTES, 400)
+    tokenizer.add_special_tokens(["<|user|>"])
+    tokenizer.add_tokens(["größer", "two spaces"])
+    tokenizer.post_processor = processors.TemplateProcessing(f"{END} $A", None, [(END, 0)])
+    samples = [*SAMPLES, f"<|user|> hello{END}there"]
+    assert llama_ids(with_tokenizer(source, tokenizer), samples) == source_ids(tokenizer, samples)
+
+
+def test_a_tokenizer_without_merges_loads(source):
+    tokenizer = byte_bpe(BYTES, 257)
+    assert llama_ids(with_tokenizer(source, tokenizer)) == source_ids(tokenizer)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"add_dummy_prefix": False},
+        {
+            "model_type": "unigram",
+            "vocab_size": 200,
+            "byte_fallback": False,
+            "normalization_rule_name": "nmt_nfkc",
+            "remove_extra_whitespaces": True,
+        },
+    ],
+)
+def test_sentencepiece_gives_the_same_ids(source, capsys, options):
+    model = sentencepiece_model(**options)
+    path = with_pieces(source, model, add_bos_token=True)
+    assert "warning" not in capsys.readouterr().err
+    assert llama_ids(path) == SentencePieceProcessor(model_proto=model).encode(
+        list(SAMPLES), add_bos=True
+    )
+
+
+def test_a_llama_tokenizer_json_without_its_sentencepiece_model(source):
+    from transformers import AutoTokenizer
+
+    with_pieces(source, sentencepiece_model(), tokenizer_class="LlamaTokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(source).backend_tokenizer
+    (source / "tokenizer.model").unlink()
+    assert llama_ids(with_tokenizer(source, tokenizer)) == source_ids(tokenizer)
+
+
+@pytest.mark.parametrize(
+    "pre_tokenizer",
+    [
+        splitting_on(r"\w+"),
+        splitting_on(),
+        splitting_on(QWEN_SPLIT, behavior="merged_with_next"),
+        pre_tokenizers.ByteLevel(add_prefix_space=True),
+        pre_tokenizers.Sequence([pre_tokenizers.Digits(False), BYTES]),
+    ],
+)
+def test_an_unknown_splitting_is_refused_until_one_is_named(source, pre_tokenizer):
+    tokenizer = byte_bpe(pre_tokenizer)
+    with pytest.raises(WrongTarget, match=r"pre-tokenizer.*ByteLevel.*gguf_pre_tokenizer"):
+        with_tokenizer(source, tokenizer)
+    path = with_tokenizer(source, tokenizer, gguf_pre_tokenizer="falcon")
+    assert fields_of(path)["tokenizer.ggml.pre"] == "falcon"
+
+
+def test_a_normalizer_that_llama_cpp_lacks_is_refused(source):
+    tokenizer = byte_bpe()
+    tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(WrongTarget, match="Lowercase"):
+        with_tokenizer(source, tokenizer)
+
+
+def test_small_differences_are_warned_of(source, capsys):
+    tokenizer = byte_bpe(ignore_merges=True)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
+    tokenizer.post_processor = processors.TemplateProcessing("<mask> $A", None, [("<mask>", 320)])
+    with_tokenizer(source, tokenizer)
+    warnings = capsys.readouterr().err
+    for cause in ("ignore_merges", "NFC", "lstrip", "the source uses '<mask>'"):
+        assert cause in warnings
+
+
+def test_sentencepiece_differences_are_warned_of(source, capsys):
+    model = sentencepiece_model(byte_fallback=False, remove_extra_whitespaces=True, vocab_size=200)
+    with_pieces(source, model, chat_template="{{ messages }}", legacy=False)
+    warnings = capsys.readouterr().err
+    for cause in ("extra spaces", "256 byte tokens", "follows a special token"):
+        assert cause in warnings
+
+
+def test_special_tokens_and_templates_are_carried_whatever_the_hash_seed(source):
+    tokenizer = byte_bpe()
+    tokenizer.add_special_tokens(["<pad>", "<stop>", "<|im_end|>"])
+    templates = [{"name": name, "template": f"{name}!"} for name in ("tool use", "default", *"abc")]
+    write_json(
+        source / "tokenizer_config.json",
+        {"eos_token": END, "pad_token": "<pad>", "chat_template": templates},
+    )
+    write_json(source / "generation_config.json", {"eos_token_id": [0, 322, 321]})
+    path = with_tokenizer(source, tokenizer)
+    fields = fields_of(path)
+    assert fields["tokenizer.ggml.eos_token_id"] == 0
+    assert fields["tokenizer.ggml.padding_token_id"] == 320
+    assert fields["tokenizer.ggml.eot_token_id"] == 321
+    assert fields["tokenizer.ggml.add_bos_token"] is False
+    assert fields["tokenizer.ggml.token_type"][319:324] == [1, 3, 3, 3, 5]
+    assert fields["tokenizer.chat_template"] == "default!"
+    assert fields["tokenizer.chat_template.tool_use"] == "tool use!"
+    assert fields["tokenizer.chat_templates"] == ["a", "b", "c", "tool_use"]
+    code = "import gguf_files, pathlib; gguf_files.write_gguf(pathlib.Path.cwd(), 'again.gguf')"
+    environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run([sys.executable, "-c", code], cwd=source, env=environment, check=True)
+    assert path.with_name("again.gguf").read_bytes() == path.read_bytes()
