@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import cache
-from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
@@ -12,20 +11,13 @@ import numpy as np
 
 from weightmill.dtypes import NUMPY, Array
 from weightmill.kernels.faults import NotFinite, Overflow
+from weightmill.kernels.stamp import source_digest
 
 # The numbers of `enum kind` and `enum fault` in kernels.h.
 KIND = {NUMPY["F32"]: 0, NUMPY["F16"]: 1, NUMPY["BF16"]: 2}
 NOT_FINITE, OVERFLOW = 1, 2
 
 REBUILD = "Reinstall weightmill, or run ./build in a checkout, with a C compiler on PATH."
-
-
-def source_digest(folder: Path) -> str:
-    """What setup.py stamps into the extension."""
-    digest = sha256()
-    for name in sorted(name for name in os.listdir(folder) if name.endswith((".c", ".h"))):
-        digest.update(name.encode() + sha256((folder / name).read_bytes()).digest())
-    return digest.hexdigest()
 
 
 @cache

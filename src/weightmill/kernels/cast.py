@@ -20,12 +20,12 @@ def cast(values: Array, dtype: np.dtype[Any] | type, check: bool = True) -> Arra
     if kernel is None or values.dtype not in KIND or dtype not in KIND or (same and not check):
         return cast_twin(values, dtype, check)
     values = np.asarray(values, order="C")
-    out = values if same else np.empty(values.shape, dtype)
-    fault = kernel(raw(values), KIND[values.dtype], None if same else raw(out), KIND[dtype])
+    out = np.empty(0 if same else values.shape, dtype)
+    fault = kernel(raw(values), KIND[values.dtype], raw(out), KIND[dtype])
     if fault and not check:
         return cast_twin(values, dtype, check)
     raise_fault(fault)
-    return out
+    return values if same else out
 
 
 def cast_twin(values: Array, dtype: np.dtype[Any], check: bool = True) -> Array:

@@ -8,8 +8,11 @@ import numpy as np
 from weightmill.dtypes import NUMPY, Array
 from weightmill.kernels.backend import native, raw
 
-# Processors disagree on the sign and payload of a NaN product, so one pattern stands for all.
-NAN_BITS = 0x7FC0
+TYPES = (NUMPY["F8_E4M3"], NUMPY["F8_E4M3FNUZ"], NUMPY["F8_E5M2"])
+
+# Processors disagree on the sign and payload of a NaN product, so one pattern stands for all:
+# the one that torch writes for a contiguous tensor on x86-64.
+NAN_BITS = 0xFFFF
 
 
 def widen_fp8(codes: Array, scales: Array, block: tuple[int, int]) -> Array:
@@ -23,7 +26,7 @@ def widen_fp8(codes: Array, scales: Array, block: tuple[int, int]) -> Array:
     if kernel is None:
         return widen_fp8_twin(codes, scales, block)
     out = np.empty(codes.shape, NUMPY["BF16"])
-    kernel(raw(codes), raw(_values(codes.dtype)), raw(scales), raw(out), rows, columns, *block)
+    kernel(raw(codes), TYPES.index(codes.dtype), raw(scales), raw(out), rows, columns, *block)
     return out
 
 

@@ -15,22 +15,22 @@ Q4_0_BYTES = 2 + BLOCK // 2
 
 def quantize_q8_0(matrix: Array) -> Array:
     """A row of bytes for each row. Raises NotFinite or Overflow."""
-    return _quantize(matrix, "quantize_q8_0", quantize_q8_0_twin, Q8_0_BYTES)
+    return _quantize(matrix, 8, quantize_q8_0_twin)
 
 
 def quantize_q4_0(matrix: Array) -> Array:
     """A row of bytes for each row. Raises NotFinite or Overflow."""
-    return _quantize(matrix, "quantize_q4_0", quantize_q4_0_twin, Q4_0_BYTES)
+    return _quantize(matrix, 4, quantize_q4_0_twin)
 
 
-def _quantize(matrix: Array, name: str, twin: Callable[[Array], Array], size: int) -> Array:
-    shape = _encoded_shape(matrix, size)
-    kernel = native(name)
+def _quantize(matrix: Array, bits: int, twin: Callable[[Array], Array]) -> Array:
+    shape = _encoded_shape(matrix, Q8_0_BYTES if bits == 8 else Q4_0_BYTES)
+    kernel = native("quantize_ggml")
     if kernel is None:
         return twin(matrix)
     matrix = readable(matrix)
     out = np.empty(shape, np.uint8)
-    raise_fault(kernel(raw(matrix), KIND[matrix.dtype], raw(out)))
+    raise_fault(kernel(raw(matrix), KIND[matrix.dtype], raw(out), bits))
     return out
 
 

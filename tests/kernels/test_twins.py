@@ -1,0 +1,100 @@
+"""The C kernels give the bytes and the faults of their twins, at every vector width."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kernel_cases import (
+    FLOATS,
+    FP8_TYPES,
+    arrays,
+    assert_c_equals_twin,
+    misaligned,
+    needs_c,
+    seeded,
+)
+
+from weightmill.dtypes import NUMPY
+from weightmill.kernels.affine import BITS, GROUPS, quantize_affine
+from weightmill.kernels.cast import cast
+from weightmill.kernels.fp8 import widen_fp8
+from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.kernels.lora import add_low_rank
+from weightmill.kernels.q8 import dequantize_q8, q8_bytes, quantize_q8
+from weightmill.kernels.transpose import transpose
+
+pytestmark = needs_c
+seeds = st.integers(0, 2**32).map(np.random.default_rng)
+ragged = st.tuples(st.integers(0, 12), st.integers(0, 300))
+
+
+def rows_of(block):
+    return st.tuples(st.integers(0, 20), st.integers(1, 5).map(lambda count: count * block))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@seeded
+@given(values=ragged.flatmap(arrays), check=st.booleans())
+def test_cast(dtype, values, check):
+    assert_c_equals_twin(cast, values, dtype, check)
+
+
+def test_cast_keeps_the_shape_of_a_scalar():
+    assert_c_equals_twin(cast, np.array(1.5, np.float32), NUMPY["F16"])
+
+
+@seeded
+@given(seeds, st.sampled_from(["U8", "BF16", "F32", "F64"]))
+def test_transpose(rng, name):
+    shape, dtype = rng.choice([0, 1, 7, 16, 33, 64, 100, 128, 257, 300], 2), NUMPY[name]
+    matrix = np.frombuffer(rng.bytes(shape.prod() * dtype.itemsize), dtype).reshape(shape)
+    assert_c_equals_twin(transpose, misaligned(matrix, rng.integers(8)))
+    assert_c_equals_twin(transpose, matrix[::2, 1:])
+
+
+@seeded
+@given(ragged.flatmap(arrays))
+def test_q8(values):
+    assert_c_equals_twin(quantize_q8, values)
+
+
+@seeded
+@given(seeds, st.integers(0, 3000))
+def test_reading_any_bytes_as_q8(rng, count):
+    data = np.frombuffer(rng.bytes(q8_bytes(count) + rng.integers(40)), np.uint8)
+    assert_c_equals_twin(dequantize_q8, misaligned(data, rng.integers(8)), count)
+
+
+@pytest.mark.parametrize("kernel", [quantize_q8_0, quantize_q4_0])
+@seeded
+@given(matrix=rows_of(32).flatmap(arrays))
+def test_ggml(kernel, matrix):
+    assert_c_equals_twin(kernel, matrix)
+
+
+@pytest.mark.parametrize("dtype", FP8_TYPES, ids=str)
+@seeded
+@given(rng=seeds, shape=ragged, data=st.data())
+def test_fp8(dtype, rng, shape, data):
+    block = (int(rng.choice([1, 3, 128])), int(rng.choice([1, 16, 40, 128, 1 << 40])))
+    codes = rng.integers(256, size=shape, dtype=np.uint8).view(dtype)
+    if rng.random() < 0.7:
+        codes[~np.isfinite(codes)] = 0
+    grid = (-(-shape[0] // block[0]), -(-shape[1] // block[1]))
+    scales = data.draw(arrays(grid, [NUMPY["F32"], NUMPY["BF16"]]))
+    assert_c_equals_twin(widen_fp8, misaligned(codes, rng.integers(8)), scales, block)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@seeded
+@given(bits=st.sampled_from(BITS), data=st.data())
+def test_affine(group, bits, data):
+    assert_c_equals_twin(quantize_affine, data.draw(rows_of(group).flatmap(arrays)), bits, group)
+
+
+@seeded
+@given(ragged, st.integers(0, 17), st.floats(-4, 4), st.data())
+def test_lora(shape, rank, scale, data):
+    shapes = (shape, (shape[0], rank), (rank, shape[1]))
+    base, b, a = (data.draw(arrays(each, wild=False)) for each in shapes)
+    assert_c_equals_twin(add_low_rank, base, b, a, scale)
