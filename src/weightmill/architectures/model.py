@@ -13,13 +13,14 @@ transformers. With `L` for `l<layer>`:
     L.moe.shared.w1, w2, wg        an expert that every token uses
     L.moe.shared.router            (1, d); its sigmoid weighs the shared expert
     lm_head                        (vocab, d); absent when tied
-    <matrix or norm>.bias          where the model has one
+    <matrix or norm>.bias          for the matrices in `biases`, and for a layer norm
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from weightmill.recipes.recipe import Recipe
 from weightmill.recipes.tensor import Tensor
 from weightmill.tokenizers.vocabulary import Vocabulary
 
@@ -71,6 +72,8 @@ class DecoderConfig:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
+    qk_norm: bool = False  # whether each head's query and key are RMS-normed before rotation
+    biases: tuple[str, ...] = ()  # sorted: the matrices with one, as "attn.wq" or "ffn.w2"
 
 
 @dataclass(frozen=True)
@@ -78,3 +81,5 @@ class Decoder:
     config: DecoderConfig
     tensors: Mapping[str, Tensor]
     vocabulary: Vocabulary
+    # Recipes of no bytes that refuse a checkpoint by its values. A layout of weights yields them.
+    checks: tuple[Recipe, ...] = ()

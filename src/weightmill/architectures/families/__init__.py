@@ -1,0 +1,1 @@
+"""One file per family of language models, named for its model_type."""

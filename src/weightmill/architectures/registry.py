@@ -1,0 +1,80 @@
+"""The door through which a checkpoint becomes a canonical model."""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+
+from weightmill.architectures import families
+from weightmill.architectures.anatomy import contradictions
+from weightmill.architectures.family import Family
+from weightmill.architectures.fields import Fields, shown
+from weightmill.architectures.gather import gather
+from weightmill.architectures.model import Decoder, DecoderConfig
+from weightmill.architectures.tying import Tie, settle_tie
+from weightmill.checkpoints.checkpoint import Checkpoint
+from weightmill.checkpoints.mtp import declared_mtp_layers, mtp_prefixes
+from weightmill.errors import Problems, WrongTarget, warn
+from weightmill.recipes.tensor import Tensor
+from weightmill.tokenizers.load import read_vocabulary
+
+# Each file in families/ is named for its model_type, so a new family needs no line here. Families
+# only choose tensors and views, which recipes are keyed by, so no key needs their code.
+FAMILIES: Mapping[str, Family] = {
+    module.name: import_module(f"{families.__name__}.{module.name}").FAMILY
+    for module in pkgutil.iter_modules(families.__path__)
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    model_type = checkpoint.config.get("model_type")
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    if model_type is not None:
+        cause = f"has model_type {shown(model_type)}, which is not a supported language model"
+    elif checkpoint.config:
+        cause = "has no model_type in its config.json"
+    else:
+        cause = "has no config.json to say what model it is"
+    raise WrongTarget(f"{checkpoint.label} {cause}. Supported: {', '.join(FAMILIES)}.")
+
+
+def read_config(checkpoint: Checkpoint) -> DecoderConfig:
+    family, problems = family_of(checkpoint), Problems()
+    where = f"config.json of {checkpoint.label}"
+    config = family.read_config(Fields(checkpoint.config, where, problems, family.defaults))
+    problems.raise_if_any()
+    for contradiction in contradictions(config):
+        problems.add(f"{where}: {contradiction}. Correct the file.")
+    problems.raise_if_any()
+    # A window that spans the whole context is no window, and so bars no format.
+    windows = tuple(size if size < config.max_seq_len else 0 for size in config.sliding_windows)
+    return replace(config, sliding_windows=windows if any(windows) else ())
+
+
+def read_decoder(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Decoder:
+    """`tensors` are the checkpoint's, with FP8 widened and any adapter merged."""
+    family, config, problems = family_of(checkpoint), read_config(checkpoint), Problems()
+    tensors = _without_mtp(checkpoint, tensors)
+    tie = settle_tie(family, tensors, checkpoint.tensors) if config.tied else Tie(False, tensors)
+    config = replace(config, tied=tie.tied)
+    canonical = gather(family, config, tie.tensors, checkpoint.label, problems)
+    with problems.gathering():
+        vocabulary = read_vocabulary(checkpoint, config.vocab_size)
+    problems.raise_if_any()
+    return Decoder(config, canonical, vocabulary, tie.checks)
+
+
+def _without_mtp(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    if prefixes := mtp_prefixes(checkpoint.config, list(tensors)):
+        warn(
+            f"{checkpoint.label} has MTP layers ({', '.join(prefixes)}), which this format cannot "
+            "hold. They are left out; they serve speculative decoding only."
+        )
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
+    if declared := declared_mtp_layers(checkpoint.config):
+        warn(
+            f"config.json of {checkpoint.label} declares {declared} MTP layer(s) that the "
+            "checkpoint does not hold. Building without them."
+        )
+    return tensors
