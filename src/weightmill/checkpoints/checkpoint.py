@@ -28,3 +28,6 @@ class Checkpoint:
     # Paths that tensors name and that are still to be downloaded -> their names on the hub.
     remote: Mapping[str, str] = field(default_factory=dict)
     pap: Path | None = None  # set when the source is a .pap file, which `tensors` then omits
+    shard_sizes: Mapping[str, int] = field(default_factory=dict)  # of the files, in bytes
+    # Shards with a second copy of a tensor that the index places elsewhere.
+    shadowing: frozenset[str] = frozenset()

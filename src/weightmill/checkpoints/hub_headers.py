@@ -3,7 +3,7 @@
 import base64
 import io
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -16,9 +16,8 @@ from weightmill.checkpoints.folder import read_shards
 from weightmill.checkpoints.hub import PARALLEL_REQUESTS, absent, download, endpoint, snapshot
 from weightmill.checkpoints.hub_errors import Unreachable, explaining
 from weightmill.checkpoints.pins import repo_folder, write_json
-from weightmill.checkpoints.shard import Headers, read_shard
+from weightmill.checkpoints.shard import Header, Headers, read_shard
 from weightmill.errors import Problems, WeightmillError
-from weightmill.recipes.tensor import Tensor
 
 _READ_AHEAD = 16 << 10
 
@@ -113,7 +112,7 @@ def read_hub_shards(
     return headers
 
 
-def _read_remote(origin: HubOrigin, pins: Path, name: str) -> Mapping[str, Tensor] | None:
+def _read_remote(origin: HubOrigin, pins: Path, name: str) -> Header | None:
     """None if the shard had to be downloaded whole."""
     record = pins / repo_folder(origin.repo) / origin.commit / f"{quote(name, safe='')}.json"
     try:

@@ -31,14 +31,20 @@ _NOT_WEIGHTS = re.compile(
     rf"|(.*tokenizer|ggml-.*|.*\.ncnn|openvino_.*)\.bin"
 )
 _SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
+_VOCABULARY = re.compile(
+    r"(tokenizer|vocab|tekken)\.json|vocab\.txt|[\w.-]+\.tiktoken"
+    r"|(tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model"
+)
+_WITH_VOCABULARY = re.compile(
+    r"(tokenizer_config|added_tokens|special_tokens_map)\.json|merges\.txt"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/[\w.-]+\.jinja"
+)
 _COMPANION = re.compile(
     r"""
-    (adapter_|generation_|tokenizer_|preprocessor_|processor_|video_preprocessor_)?config\.json
+    (adapter_|generation_|preprocessor_|processor_|video_preprocessor_)?config\.json
     | (quantize_|quantization_|quant_|hf_quant_)config\.json | configuration\.json
     | quant_model_description(_\w+)?\.json
-    | (tokenizer|vocab|added_tokens|special_tokens_map|normalizer|tekken)\.json
-    | (merges|vocab)\.txt | (tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model
-    | [\w.-]+\.tiktoken | chat_template\.(jinja|json) | additional_chat_templates/[\w.-]+\.jinja
+    | normalizer\.json | _split_meta\.json
     | (modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)\w*\.py
     | (?i:(licen[cs]e|notice|use_policy)(-\w+)?(\.txt|\.md)?)
     """,
@@ -48,7 +54,15 @@ _COMPANION = re.compile(
 
 def is_companion(name: str) -> bool:
     """Whether this is one of the small files that travel with the weights."""
-    return _COMPANION.fullmatch(name) is not None
+    return is_tokenizer_file(name) or _COMPANION.fullmatch(name) is not None
+
+
+def is_vocabulary(name: str) -> bool:
+    return _VOCABULARY.fullmatch(name) is not None
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return is_vocabulary(name) or _WITH_VOCABULARY.fullmatch(name) is not None
 
 
 def is_inside(name: str) -> bool:

@@ -125,9 +125,20 @@ def _read(
             problems.raise_if_any()
             shards = sorted({index[name] for name in wanted(config, sorted(index))})
 
-    tensors, contents = assign(read_headers(shards, problems), index, problems)
-    companions = {name: folder / name for name in sorted(small)}
-    return Checkpoint(label, folder, config, tensors, contents, companions, watched=())
+    headers = read_headers(shards, problems)
+    held = {shard: header.tensors for shard, header in headers.items()}
+    tensors, contents = assign(held, index, problems)
+    return Checkpoint(
+        label,
+        folder,
+        config,
+        tensors,
+        contents,
+        companions={name: folder / name for name in sorted(small)},
+        watched=(),
+        shard_sizes={shard: header.file_size for shard, header in headers.items()},
+        shadowing=frozenset(shard for shard in held if len(contents[shard]) < len(held[shard])),
+    )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from weightmill.checkpoints.names import is_pickle
 from weightmill.checkpoints.pickles import read_pickle
@@ -11,25 +11,31 @@ from weightmill.checkpoints.safetensors import read_safetensors
 from weightmill.errors import WeightmillError
 from weightmill.recipes.tensor import Tensor
 
-Headers = dict[str, Mapping[str, Tensor]]  # by shard
+
+class Header(NamedTuple):
+    tensors: Mapping[str, Tensor]
+    file_size: int
+
+
+Headers = dict[str, Header]  # by shard
 
 # What DataParallel and torch.compile add to names. A single block may have been compiled.
 _WRAPPER = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
-def read_shard(file: BinaryIO, size: int, label: str, path: str) -> Mapping[str, Tensor]:
+def read_shard(file: BinaryIO, size: int, label: str, path: str) -> Header:
     """The tensors of the file that is, or will be, at `path`."""
     tensors: Mapping[str, Tensor]
     tensors = (read_pickle if is_pickle(path) else read_safetensors)(file, size, label, path)
     if not has_wrappers(tensors):
-        return tensors
+        return Header(tensors, size)
     renamed: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         plain = unwrapped(name)
         if plain in renamed:
             raise WeightmillError(f"{label} holds {plain} twice, once as {name}. Remove one.")
         renamed[plain] = replace(tensor, name=plain)
-    return renamed
+    return Header(renamed, size)
 
 
 def has_wrappers(named: Mapping[str, object]) -> bool:
