@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
 def _lines(label: str, summary: Mapping[str, Any], *, every: bool) -> Iterator[str]:
     yield f"{label}: {summary['format']}"
     yield from table(list(_facts(summary)))
-    sections = {
+    sections: dict[str, Sequence[Sequence[str]]] = {
         "Settings": [(key, brief(value)) for key, value in summary["metadata"].items()],
         "Tensors": _tensor_rows(summary["tensors"], every=every),
     }

@@ -55,7 +55,8 @@ def compare(first: str, second: str, pins: Path) -> dict[str, Any]:
 
 
 def _tensors(a: Side, b: Side) -> tuple[Rows, Rows, Difference]:
-    changed, retyped, total = [], [], Difference()
+    changed: Rows = []
+    retyped, total = [], Difference()
     pairs = {name: (old, b.weights[name]) for name, old in a.weights.items() if name in b.weights}
     progress = Progress("comparing", sum(old.values.nbytes for old, _ in pairs.values()))
     for name, (old, new) in pairs.items():

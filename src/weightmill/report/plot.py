@@ -1,6 +1,7 @@
 """Quantisation error by layer."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ def error_by_layer(layers: Sequence[Mapping[str, Any]]) -> bytes:
             ("worst_relative_error", "worst tensor", "^:"),
         ):
             # None stands for an infinite error, and leaves a gap.
-            percent = [None if row[key] is None else 100 * row[key] for row in rows]
+            percent = [math.nan if row[key] is None else 100 * row[key] for row in rows]
             numbers = [row["layer"] for row in rows]
             lines += axes.plot(numbers, percent, style, color=colour, markersize=3.5, linewidth=1.2)
             labels.append(f"{stack[:24]} {label}".strip())

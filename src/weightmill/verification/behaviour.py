@@ -16,6 +16,9 @@ from weightmill.verification.logits import Limits, check_logits
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
 from weightmill.verification.reference import reference_logits, require_memory
 
+# llama-results leaves no room for padding, and aborts on other lengths if the vocabulary is odd.
+LENGTH_STEP = 4
+
 
 class Prompt(NamedTuple):
     text: str
@@ -63,7 +66,7 @@ def _fitted(codec: Codec, most: int) -> dict[str, Prompt]:
     """Each prompt cut as text, because llama.cpp takes no ids."""
     prompts = {}
     for name, text in PROMPTS.items():
-        while len(ids := codec.encode(text)) > most and text:
+        while text and (len(ids := codec.encode(text)) > most or len(ids) % LENGTH_STEP):
             text = text[:-1]
         if text and ids:
             prompts[name] = Prompt(text, ids)

@@ -11,11 +11,13 @@ from weightmill.dtypes import Array
 from weightmill.formats.contents import Weight
 from weightmill.recipes.affine import Packed
 from weightmill.recipes.tensor import Tensor
-from weightmill.verification.difference import Bound
+from weightmill.verification.difference import Bound, Difference
 
 F16_RELATIVE = 2.0**-11
 F16_SMALLEST = 2.0**-25  # half the spacing of subnormal numbers
 BF16_RELATIVE = 2.0**-8
+# What a K-quant may lose of very small weights, whose f16 scale of scales rounds to nothing.
+SCALE_UNDERFLOW = 2.0**-13
 # Room for the float32 arithmetic of the encoder, the decoder and the bound itself.
 SLACK = 1.001
 
@@ -24,6 +26,10 @@ SLACK = 1.001
 class Tolerance:
     each: Bound | None  # None if values must be equal
     relative: float = math.inf  # of the tensor as a whole
+
+    def allows(self, error: Difference) -> bool:
+        whole = error.relative <= self.relative or error.largest <= SCALE_UNDERFLOW
+        return whole and error.beyond_bound == 0
 
 
 def tolerance(true: Tensor, weight: Weight) -> Tolerance:
@@ -49,7 +55,7 @@ def tolerance(true: Tensor, weight: Weight) -> Tolerance:
         # llama-quantize searches for its scales and may clip, so these are not derived.
         share = 4 / 2 ** int(match[1])
         block = 32 if match[2] in ("0", "1", "nl") else 256
-        return Tolerance(partial(_blocked, block, share, 2.0**-13), min(share, 0.6))
+        return Tolerance(partial(_blocked, block, share, SCALE_UNDERFLOW), min(share, 0.6))
     return Tolerance(None)
 
 

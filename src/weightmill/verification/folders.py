@@ -45,7 +45,7 @@ def check_sums(folder: Path) -> Finding:
 def read_shard(path: Path) -> dict[str, Stored]:
     """Tensors that can be streamed, from a file that the safetensors library reads alike."""
     try:
-        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             listed = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
     except (SafetensorError, OSError) as error:

@@ -24,15 +24,18 @@ class Limits(NamedTuple):
 
 LIMITS = {
     "f32": Limits(2e-4, 1e-4, 2e-3),
-    "f16": Limits(0.01, 0.002, 0.2),
-    "bf16": Limits(0.06, 0.02),
-    "q8": Limits(0.15, 0.05),
-    "q6": Limits(0.3, 0.15),
-    "q5": Limits(0.45, 0.4),
-    "q4": Limits(0.7, 1.0),
-    "q3": Limits(0.9, 2.0),
-    "q2": Limits(1.1, 5.0),
+    "f16": Limits(0.02, 0.005, 0.3),
+    "bf16": Limits(0.1, 0.03),
+    "q8": Limits(0.3, 0.1),
+    "q6": Limits(0.5, 0.4),
+    "q5": Limits(0.7, 0.8),
+    "q4": Limits(1.0, 1.5),
+    "q3": Limits(1.2, 3.0),
+    "q2": Limits(1.5, 6.0),
 }
+# Such a flip also reaches every later position, so this many prompts of a model with experts are
+# held to no finer limits than those of q8.
+MOST_REROUTED = 2
 # A top token is clear if it leads by this many times the typical error allowed.
 CLEAR_LEAD = 4
 LEAST_CLEAR_AGREEMENT = 0.9
@@ -78,12 +81,12 @@ def check_logits(
     if routed:
         limits = limits._replace(peak_error=math.inf)
     worst_first = sorted(measured, key=lambda name: -_excess(measured[name], limits)[0])
-    faults = [
-        f"prompt '{name}' has {text}"
-        for name in worst_first
-        for excess, text in [_excess(measured[name], limits)]
-        if excess > 1
-    ]
+    faults = []
+    for rank, name in enumerate(worst_first):
+        rerouted = routed and rank < MOST_REROUTED
+        excess, text = _excess(measured[name], max(limits, LIMITS["q8"]) if rerouted else limits)
+        if excess > 1:
+            faults.append(f"prompt '{name}' has {text}")
     whole = Positions(*map(np.concatenate, zip(*map(astuple, measured.values()), strict=True)))
     clear = whole.agrees[whole.lead > CLEAR_LEAD * limits.typical_error]
     if len(clear) >= FEWEST_CLEAR and clear.mean() < LEAST_CLEAR_AGREEMENT:

@@ -21,4 +21,4 @@ PROMPTS = {
     "numbers": "In 1847 it ground 12,305 kg:  3.5% more, or $1024 at 9:30. Well done! 🌾🙂",
 }
 
-SPEECH = "The weather is very good today, and we are going to walk to the river."
+SPEECH = "Thank you very much for listening to this short story about a small house in the city."

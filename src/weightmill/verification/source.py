@@ -1,6 +1,7 @@
 """The source as verification sees it."""
 
-from weightmill.checkpoints.adapter import merge
+from dataclasses import replace
+
 from weightmill.checkpoints.checkpoint import Checkpoint
 from weightmill.recipes.tensor import Tensor
 from weightmill.sources import Sources
@@ -11,7 +12,6 @@ class Rederived(Sources):
     """The same inputs, with FP8 scales applied by verification's own code."""
 
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        # This leaves no FP8 for the build's widening to find.
         tensors = widened(checkpoint.tensors, checkpoint.config)
-        if self.adapter is None:
-            return tensors
-        return merge(tensors, checkpoint.config, self.adapter)
+        return super().weights(replace(checkpoint, tensors=tensors))

@@ -48,8 +48,7 @@ def check_tensors(
             continue
         allowed = Tolerance(None) if name in exact else tolerance(true, weight)
         error = difference(true, weight.values, allowed.each)
-        within = error.beyond_bound == 0 and error.relative <= allowed.relative
-        measured.append(Measured(name, weight.encoding, error, within))
+        measured.append(Measured(name, weight.encoding, error, allowed.allows(error)))
     ranked = sorted(measured, key=lambda each: (each.within, -each.error.relative, each.name))
     faults += [_fault(each, expected[each.name]) for each in ranked if not each.within]
     total = Difference()

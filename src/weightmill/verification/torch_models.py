@@ -1,6 +1,5 @@
 """Loads a checkpoint into transformers, in float32, by as few of our own steps as possible."""
 
-import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,9 @@ import transformers
 from safetensors import safe_open
 
 from weightmill.checkpoints.checkpoint import Checkpoint
+from weightmill.checkpoints.files import read_json
 from weightmill.checkpoints.fp8 import CONFIG_KEYS
+from weightmill.checkpoints.names import CONFIG
 from weightmill.dtypes import FLOATS, Array
 from weightmill.recipes.tensor import Stored, Tensor
 from weightmill.verification.checks import NotRun
@@ -51,12 +52,14 @@ def quietly() -> Iterator[None]:
 
 
 def source_model(checkpoint: Checkpoint, adapter: Checkpoint | None) -> Any:
-    """The source as a language model or as Whisper, with PEFT's merge of the adapter."""
+    """The source as a language model or as Whisper, with the adapter applied by PEFT."""
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise NotRun(f"transformers has no model of the type {kind!r}, and no model's code is run")
-    options = {key: value for key, value in checkpoint.config.items() if key not in UNWANTED}
-    config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(options), **IMPLEMENTATIONS)
+    # `checkpoint.config` describes the merged model, whose vocabulary or tie may be new.
+    saved = read_json(checkpoint.companions[CONFIG])
+    options = {key: value for key, value in saved.items() if key not in UNWANTED}
+    config = transformers.CONFIG_MAPPING[kind].from_dict(options, **IMPLEMENTATIONS)
     model_class = _model_class(config)
     # transformers would allocate and initialise whatever the config asks for and the files lack.
     with torch.device("meta"):
@@ -74,7 +77,7 @@ def source_model(checkpoint: Checkpoint, adapter: Checkpoint | None) -> Any:
     )
     if report["missing_keys"]:
         raise NotRun(f"transformers finds no {min(report['missing_keys'])} in the source")
-    return (_merged(model, adapter) if adapter else model).eval()
+    return (_adapted(model, adapter, checkpoint.config) if adapter else model).eval()
 
 
 def folder_model(folder: Path) -> tuple[Any, list[str]]:
@@ -124,7 +127,7 @@ def state_dict(tensors: Mapping[str, Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in tensors.items():
         if isinstance(tensor, Stored) and tensor.path.endswith(".safetensors"):
             if tensor.path not in files:
-                opened = safe_open(tensor.path, "pt")  # type: ignore[no-untyped-call]
+                opened = safe_open(tensor.path, "pt")
                 files[tensor.path] = opened, frozenset(opened.keys())  # type: ignore[no-untyped-call]
             file, names = files[tensor.path]
             if name in names:  # unless our reader has removed a prefix such as `module.`
@@ -158,11 +161,14 @@ def _model_class(config: Any) -> Any:
     return known[type(config)]
 
 
-def _merged(model: Any, adapter: Checkpoint) -> Any:
+def _adapted(model: Any, adapter: Checkpoint, merged_config: Mapping[str, Any]) -> Any:
     try:
         import peft
     except ImportError:
         raise NotRun(
             "the reference for an adapter needs PEFT. Install it with: pip install peft"
         ) from None
-    return peft.PeftModel.from_pretrained(model, str(adapter.folder)).merge_and_unload()
+    if (rows := merged_config.get("vocab_size")) not in (None, model.config.vocab_size):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    # Unmerged, it computes what was trained. PEFT's merge is wrong for the ends of a tied model.
+    return peft.PeftModel.from_pretrained(model, str(adapter.folder)).get_base_model()

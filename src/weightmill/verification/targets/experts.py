@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from weightmill.checkpoints.experts import PARTS
-from weightmill.checkpoints.files import read_json
+from weightmill.checkpoints.files import read_json, reading
 from weightmill.formats.contents import Weight
 from weightmill.formats.experts_reader import layouts, read
 from weightmill.formats.experts_source import expert_weights
@@ -52,8 +52,9 @@ def _index_faults(path: Path, settings: Settings, packing: dict[str, int]) -> It
             match index:
                 case {"num_experts": int(count), "tensors": dict(tensors)} if part in tensors:
                     name = file.name.replace("index.json", f"{part}.bin")
-                    size = (file.parent / name).stat().st_size
-                    places = {"file": name, "offsets": [n * size // count for n in range(count)]}
+                    with reading(file.parent / name) as (_, size):
+                        offsets = [number * size // count for number in range(count)]
+                    places = {"file": name, "offsets": offsets}
                     yield from differing_keys(f"{file.name}, for {part},", tensors[part], places)
                 case _:
                     yield f"{file.name} does not describe {part}"

@@ -1,7 +1,6 @@
 """model.gguf, judged by llama.cpp where it is installed."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -27,7 +26,6 @@ from weightmill.verification.tokens import check_ids, check_vocabulary, departur
 
 RUNTIME = "llama.cpp"
 PACKAGE = "llama.cpp, for example from conda-forge"
-MOST_THREADS = 4
 
 
 def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
@@ -100,7 +98,7 @@ def _tokenize(path: Path, vocabulary: Vocabulary, text: str) -> list[int]:
 
 def _logits(path: Path, prompts: Mapping[str, Prompt]) -> Iterator[Array]:
     for name, prompt in prompts.items():
-        ids, logits = llama_cpp.evaluate(path, prompt.text, min(MOST_THREADS, os.cpu_count() or 1))
+        ids, logits = llama_cpp.evaluate(path, prompt.text)
         if ids != prompt.ids:
             raise WeightmillError(departure(name, prompt.ids, ids))
         yield logits

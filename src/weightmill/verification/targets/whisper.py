@@ -106,7 +106,7 @@ def _speak(wav: Path) -> Array:
     with wave.open(str(wav), "wb") as output:
         output.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
         output.writeframes(samples.tobytes())
-    return samples.astype(np.float32) / 32768
+    return np.asarray(samples / 32768, np.float32)
 
 
 def _reference(sources: Sources, model: Whisper, samples: Array) -> str:
