@@ -89,6 +89,17 @@ def test_it_needs_no_family(tmp_path):
     assert build(tmp_path, TARGET, source=source).read_bytes() == plain.read_bytes()
 
 
+def test_an_adapter_that_resizes_the_embedding_gets_a_record_per_row(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MHA)
+    model.resize_token_embeddings(360, mean_resizing=False)
+    lora = LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+    assert len(records(build(tmp_path, TARGET, source=MHA, adapter=tmp_path / "adapter"))) == 360
+
+
 @pytest.mark.hub
 def test_t5_has_the_pieces_and_scores_of_its_sentencepiece_model(tmp_path, capfd):
     source = "google-t5/t5-small"

@@ -4,7 +4,7 @@ import re
 import struct
 
 from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.errors import WeightmillError, warn
+from weightmill.errors import WrongTarget, warn
 from weightmill.layout import Export, Layout
 from weightmill.settings import Settings
 from weightmill.sources import Sources
@@ -29,20 +29,20 @@ def describe(sources: Sources, settings: Settings) -> Layout:
 
 
 def embedding_rows(checkpoint: Checkpoint) -> int:
+    # The config comes first, because an adapter that resizes the embedding shows only there.
+    if type(declared := checkpoint.config.get("vocab_size")) is int:
+        return declared
     found = {
         tensor.shape[0]
         for name, tensor in checkpoint.tensors.items()
         if len(tensor.shape) == 2 and _EMBEDDING.fullmatch(name)
     }
-    declared = checkpoint.config.get("vocab_size")
-    if len(found) == 1:
-        return found.pop()
-    if type(declared) is not int:
-        raise WeightmillError(
-            f"{checkpoint.label} does not show how many rows its embedding has. Set vocab_size "
-            "in its config.json."
+    if len(found) != 1:
+        raise WrongTarget(
+            f"{checkpoint.label} does not show how many rows its embedding has. If it is a "
+            "language model, set vocab_size in its config.json."
         )
-    return declared
+    return found.pop()
 
 
 def layout(vocabulary: Vocabulary) -> Layout:

@@ -12,7 +12,7 @@ from weightmill.architectures.whisper import (
 )
 from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.formats.whisper_mel import FREQUENCIES, mel_filters
-from weightmill.layout import Layout
+from weightmill.layout import Export, Layout
 from weightmill.recipes.floats import Floats
 from weightmill.recipes.ggml import BLOCK, Blocks
 from weightmill.recipes.recipe import Recipe
@@ -54,7 +54,7 @@ def layout(model: Whisper, dtype: str) -> Layout:
     """The bytes of ggml-model.bin, in order."""
     yield header(model.config, dtype)
     yield filters(model.config.num_mel_bins)
-    yield vocabulary(model.tokens)
+    yield Export("export_tokenizer", vocabulary(model.tokens))
     for name, tensor in model.tensors.items():
         encoding = storage_type(name, tensor, dtype)
         yield tensor_header(name, tensor, encoding)

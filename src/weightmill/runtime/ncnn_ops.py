@@ -24,7 +24,8 @@ def embed(table: Array, index: Array) -> Array:
     _expect(index.shape == (1,), index)
     if not -1 < index[0] < len(table):
         raise ValueError(f"it has no row {index[0]}")
-    return table[int(index[0])][None]
+    row = int(index[0])
+    return table[row : row + 1]
 
 
 def unary(x: Array, kind: str) -> Array:
