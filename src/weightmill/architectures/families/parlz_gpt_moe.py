@@ -1,7 +1,7 @@
 """The native model of ParlzMAI, which is the one that version 1 of .pap holds."""
 
 from weightmill.architectures.family import Family, Names, Saved
-from weightmill.architectures.fields import MOST_EXPERTS, MOST_LAYERS, Fields
+from weightmill.architectures.fields import MOST_EXPERTS, MOST_LAYERS, MOST_POSITIONS, Fields
 from weightmill.architectures.model import DecoderConfig, Experts
 
 DEFAULTS = {"rmsnorm_eps": 1e-5, "moe_n_experts": 0, "moe_top_k": 0, "d_expert": 0}
@@ -51,7 +51,7 @@ def read_config(fields: Fields) -> DecoderConfig:
         n_kv_head=n_head,
         head_dim=d_model // n_head,
         d_ff=fields.size("d_ff", least=0),
-        max_seq_len=fields.size("max_seq_len"),
+        max_seq_len=fields.size("max_seq_len", most=MOST_POSITIONS),
         norm="rms",
         norm_eps=fields.number("rmsnorm_eps", zero=True),
         activation="gelu_tanh",
