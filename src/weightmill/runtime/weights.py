@@ -1,0 +1,67 @@
+"""A model's weights as float32, in bounded memory whatever the model's size."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from weightmill.dtypes import NUMPY, Array
+from weightmill.kernels.cast import cast
+from weightmill.recipes.tensor import Tensor
+from weightmill.recipes.views import Transposed
+
+KEPT_BYTES = 2 << 30
+
+
+def _widened(values: Array) -> Array:
+    return cast(values, NUMPY["F32"], check=False)
+
+
+def _is_expert(name: str) -> bool:
+    return ".moe.exp" in name
+
+
+class Weights:
+    """A matrix is decoded when it is first used, and kept while there is room.
+
+    Nothing is evicted: layers are used in a cycle, so whatever went would be the next one needed.
+    Experts get only the room that the matrices which every token uses leave over.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], room: int) -> None:
+        self._tensors = tensors
+        self._kept: dict[str, Array] = {}
+        dense = sum(4 * tensor.size for name, tensor in tensors.items() if not _is_expert(name))
+        self._room = {False: min(room, dense), True: max(0, room - dense)}
+
+    def vector(self, name: str) -> Array:
+        if name not in self._kept:
+            self._kept[name] = _widened(self._tensors[name].load())
+        return self._kept[name]
+
+    def rows(self, name: str, numbers: Sequence[int]) -> Array:
+        table = self._tensors[name]
+        rows = [table.read(range(number, number + 1), range(table.cols)) for number in numbers]
+        return _widened(np.concatenate(rows))
+
+    def apply(self, name: str, x: Array) -> Array:
+        """Each row of `x` through the matrix, and its bias if it has one."""
+        y = self._product(name, x)
+        return y + self.vector(f"{name}.bias") if f"{name}.bias" in self._tensors else y
+
+    def _product(self, name: str, x: Array) -> Array:
+        matrix = self._tensors[name]
+        # A matrix that is stored (in, out) is used as it lies, and never transposed in memory.
+        stored = matrix.source if isinstance(matrix, Transposed) else matrix
+        if name not in self._kept and self._room[_is_expert(name)] >= 4 * matrix.size:
+            self._room[_is_expert(name)] -= 4 * matrix.size
+            self._kept[name] = _widened(stored.read(range(stored.rows), range(stored.cols)))
+        chunks = [self._kept[name]] if name in self._kept else map(_widened, stored.chunks())
+        y, start = np.zeros((len(x), matrix.rows), np.float32), 0
+        for chunk in chunks:
+            span = slice(start, start + len(chunk))
+            if stored is matrix:
+                y[:, span] = x @ chunk.T
+            else:
+                y += x[:, span] @ chunk
+            start = span.stop
+        return y
