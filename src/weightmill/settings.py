@@ -1,6 +1,9 @@
 """The settings of one model, after validation. config/config.schema.yaml documents them."""
 
 from dataclasses import dataclass
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parent / "example"
 
 
 @dataclass(frozen=True)
@@ -24,3 +27,5 @@ class Settings:
     adapter_revision: str = "main"
     keep_parts: bool = True
     verify_memory: int | None = None  # bytes that verification may use; by default what is free
+    targets: tuple[str, ...] = ("model.pap",)  # what a run with no target, or a sheet's row, builds
+    verify: bool = True  # whether the sheet's summary verifies them

@@ -1,0 +1,113 @@
+"""The targets: what each is called, what describes it and which settings it reads."""
+
+from dataclasses import dataclass
+
+from weightmill.errors import WeightmillError
+from weightmill.settings import Settings
+
+# Types that llama-quantize makes from our GGUF file.
+K_QUANTS = (
+    *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"),
+    *("q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs"),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    module: str  # has `describe(sources, settings)`
+    rule: str  # the rule that makes its parts
+    settings: tuple[str, ...] = ()  # those that shape its bytes, apart from the inputs
+    dtypes: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ("source", "adapter")
+    is_folder: bool = False
+    has_weights: bool = True
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target(
+            "model.pap",
+            "weightmill.formats.pap",
+            "serialize_weights",
+            ("dtype", "pap_version", "context_length"),
+            dtypes=("f32", "f16", "q8"),
+        ),
+        Target(
+            "model.gguf",
+            "weightmill.formats.gguf",
+            "serialize_weights",
+            ("dtype", "context_length"),
+            dtypes=("f32", "f16", "bf16", "q8", "q4_0", *K_QUANTS),
+        ),
+        Target(
+            "model.ncnn.param",
+            "weightmill.formats.ncnn_graph",
+            "emit_graph",
+            ("context_length",),
+            has_weights=False,
+        ),
+        Target(
+            "model.ncnn.bin",
+            "weightmill.formats.ncnn_weights",
+            "serialize_weights",
+            ("context_length",),
+        ),
+        Target(
+            "model_tokenizer.bin",
+            "weightmill.formats.ncnn_tokenizer",
+            "export_tokenizer",
+            has_weights=False,
+        ),
+        Target(
+            "ggml-model.bin",
+            "weightmill.formats.whisper",
+            "serialize_weights",
+            ("dtype",),
+            dtypes=("f32", "f16", "q8"),
+        ),
+        Target("bf16", "weightmill.formats.bf16", "dequantize_fp8", is_folder=True),
+        Target(
+            "merged",
+            "weightmill.formats.merged",
+            "merge_mtp",
+            ("mtp_prefix", "max_shard_size"),
+            inputs=("source", "adapter", "quantized"),
+            is_folder=True,
+        ),
+        Target(
+            "experts",
+            "weightmill.formats.experts",
+            "pack_experts",
+            (
+                *("expert_bits", "expert_group_size"),
+                *("expert_layers", "expert_projections", "expert_layouts"),
+            ),
+            is_folder=True,
+        ),
+    )
+}
+
+# The setting that holds the hub revision of each input.
+REVISIONS = {"source": "revision", "adapter": "adapter_revision", "quantized": "quantized_revision"}
+
+
+def check_dtype(target: Target, settings: Settings) -> None:
+    if target.dtypes and settings.dtype not in target.dtypes:
+        others = [other.name for other in TARGETS.values() if settings.dtype in other.dtypes]
+        raise WeightmillError(
+            f"{target.name} cannot hold dtype={settings.dtype}: choose one of "
+            f"{', '.join(target.dtypes)}, or build {' or '.join(others)}."
+        )
+
+
+def needs_llama_quantize(target: Target, settings: Settings) -> bool:
+    return settings.dtype in K_QUANTS and settings.dtype in target.dtypes
+
+
+def verified_with(name: str) -> tuple[str, ...]:
+    """The targets that must stand together for this one to be verified."""
+    if name.startswith("model.ncnn."):
+        return ("model.ncnn.param", "model.ncnn.bin", "model_tokenizer.bin")
+    return (name,)
