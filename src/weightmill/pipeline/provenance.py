@@ -1,0 +1,75 @@
+"""`<target>.provenance.json`: what an output was made from. It holds no path, host or time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from weightmill import __version__
+from weightmill.errors import WeightmillError
+from weightmill.pipeline.build import Build
+from weightmill.pipeline.inventory import Inventory
+from weightmill.store.blueprint import Span
+
+VERSION = 1
+
+
+def describe_inputs(
+    inventory: Inventory, names: Mapping[Span, str], digests: Mapping[Span, str]
+) -> dict[str, Any]:
+    role_of = {path: role for role, origin in inventory.origins.items() for path in origin.paths}
+    tensors: dict[str, dict[str, str]] = {role: {} for role in inventory.origins}
+    for span, name in names.items():
+        found = tensors[role_of.get(span.path, "source")]
+        # Per-expert files give their tensors the same names.
+        found[f"{Path(span.path).name}:{name}" if name in found else name] = digests[span]
+    inputs = {}
+    for role, origin in inventory.origins.items():
+        content = {"files": origin.small_files, "tensors": tensors[role]}
+        inputs[role] = {
+            "kind": "hub" if origin.repo else "example" if origin.is_example else "local",
+            "repo": origin.repo,
+            "commit": origin.commit,
+            "digest": blake3(json.dumps(content, sort_keys=True).encode()).hexdigest(),
+            **content,
+        }
+    return inputs
+
+
+def document(
+    build: Build, inputs: Mapping[str, Any], sha256: str, size: int, tools: Mapping[str, str]
+) -> bytes:
+    settings = {name: getattr(build.request.settings, name) for name in build.target.settings}
+    content = {
+        "provenance_version": VERSION,
+        "weightmill": __version__,
+        "target": build.target.name,
+        "sha256": sha256,
+        "size": size,
+        "settings": settings,
+        "tools": tools,
+        "digest_algorithm": "blake3",
+        "inputs": inputs,
+    }
+    return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
+
+
+def read_provenance(path: Path) -> dict[str, Any]:
+    from weightmill.checkpoints.files import read_json
+
+    content = read_json(path)
+    version = content.get("provenance_version")
+    if version != VERSION:
+        raise WeightmillError(
+            f"{path} is not a provenance file of weightmill."
+            if version is None
+            else f"{path} has provenance version {version}, and this release reads version "
+            f"{VERSION}. Upgrade weightmill."
+        )
+    kinds = {"target": str, "sha256": str, "weightmill": str, "settings": dict, "inputs": dict}
+    for field, kind in kinds.items():
+        if not isinstance(content.get(field), kind):
+            raise WeightmillError(f'{path} is damaged: "{field}" is missing or of the wrong type.')
+    return content
