@@ -1,4 +1,4 @@
-"""Builds the C kernels. Everything else is declared in pyproject.toml."""
+"""Builds the C kernels and packs the workflow. Everything else is declared in pyproject.toml."""
 
 import os
 import runpy
@@ -8,7 +8,9 @@ from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
+WORKFLOW_FOLDERS = ("rules", "scripts", "config", "envs", "profiles")
 KERNELS = Path("src/weightmill/kernels")
 STAMP = runpy.run_path(str(KERNELS / "stamp.py"))
 DIGEST = STAMP["source_digest"](KERNELS)
@@ -42,9 +44,23 @@ class BuildKernels(build_ext):
         return outfile, True
 
 
+class BuildPackage(build_py):
+    def run(self) -> None:
+        package = Path(self.build_lib, "weightmill")
+        # What an earlier build left would otherwise be packed too.
+        shutil.rmtree(package, ignore_errors=True)
+        super().run()
+        if self.editable_mode:
+            return
+        workflow = package / "workflow"
+        for folder in WORKFLOW_FOLDERS:
+            shutil.copytree(folder, workflow / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy("Snakefile", workflow)
+
+
 setup(
     ext_modules=[NATIVE],
-    cmdclass={"build_ext": BuildKernels},
+    cmdclass={"build_ext": BuildKernels, "build_py": BuildPackage},
     # The default, build/, is the name of a script here.
     options={"build": {"build_base": ".build"}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,0 +1,6 @@
+# llama-quantize makes K-quants, and llama-tokenize and llama-results verify a GGUF file.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - llama.cpp =9222 cpu*

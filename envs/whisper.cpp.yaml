@@ -1,0 +1,6 @@
+# whisper-cli verifies a Whisper file.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - whisper.cpp =1.8.3
