@@ -37,6 +37,7 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []  # names of the files that were sent whole
         self.gated = set()  # repos
         self.cut = set()  # file names whose download breaks off halfway
+        self.flaky = set()  # the same, but a request for the rest is answered
         self.honours_ranges = True
         self.down = False  # hangs up on every request
 
@@ -85,11 +86,11 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if span and span[2] and hub.honours_ranges:
-            start, stop = int(span[1]), min(int(span[2]) + 1, len(data))
+        if span and (span[2] or name in hub.flaky) and hub.honours_ranges:
+            start, stop = int(span[1]), min(int(span[2] or len(data)) + 1, len(data))
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
             return self.answer(206 if start < stop else 416, headers, data[start:stop])
-        if name in hub.cut:
+        if name in hub.cut | hub.flaky:
             return self.answer(200, headers, data, sent=len(data) // 2)
         if self.command == "GET" and not span:
             hub.downloads.append(name)

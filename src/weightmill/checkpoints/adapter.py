@@ -160,8 +160,8 @@ def _is_stored_in_out(config: Mapping[str, Any], lora: LoraConfig) -> bool:
 def _add_product(base: Tensor, factors: Factors, lora: LoraConfig, flipped: bool) -> Tensor:
     if base.dtype not in FLOATS:
         raise WeightmillError(
-            f"{base.name} is stored as {base.dtype}, and an adapter merges only into floating-point "
-            "weights. Use the unquantised base as the source."
+            f"{base.name} is stored as {base.dtype}, and an adapter merges only into "
+            "floating-point weights. Use the unquantised base as the source."
         )
     a, b, rank = factors.a, factors.b, lora.rank_of(factors.module)
     if a.shape[:1] != (rank,) or b.shape[1:2] != (rank,):

@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from weightmill.checkpoints.checkpoint import Checkpoint
@@ -133,6 +134,7 @@ def _first_match(patterns: Mapping[str, float], module: str, default: float) -> 
     return patterns.get(module, default)
 
 
+@cache  # EVA writes a pattern for each module, which is more than re keeps
 def _compiled(pattern: str) -> re.Pattern[str]:
     """A pattern names whole components at the end of a module's path."""
     return re.compile(rf"(.*\.)?({pattern})$")

@@ -1,7 +1,7 @@
 """LoRA on stacked experts, which transformers 5 holds as two parameters a layer.
 
 PEFT stacks the factors too: expert e has rows e * rank to (e + 1) * rank of A, and every column of
-B that is e more than a multiple of the number of experts. The checkpoint may hold the experts apart.
+B that is e more than a multiple of the number of experts. A checkpoint may hold the experts apart.
 """
 
 from collections.abc import Mapping

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from weightmill.errors import Problems, WeightmillError
 from weightmill.recipes.tensor import Tensor
 
 
@@ -31,3 +32,12 @@ class Checkpoint:
     shard_sizes: Mapping[str, int] = field(default_factory=dict)  # of the files, in bytes
     # Shards with a second copy of a tensor that the index places elsewhere.
     shadowing: frozenset[str] = frozenset()
+
+
+class DamagedShards(WeightmillError):
+    """The weights cannot be read, but the config and the tokenizer can still be checked."""
+
+    def __init__(self, message: str, problems: Problems, small_files: Checkpoint) -> None:
+        super().__init__(message)
+        self.problems = problems  # for the catcher to add to
+        self.small_files = small_files  # a checkpoint without tensors

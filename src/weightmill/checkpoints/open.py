@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.checkpoints import names as known
-from weightmill.checkpoints.checkpoint import Checkpoint, HubOrigin
+from weightmill.checkpoints.checkpoint import Checkpoint, DamagedShards, HubOrigin
 from weightmill.checkpoints.files import read_json
 from weightmill.checkpoints.folder import list_folder, read_shards
 from weightmill.checkpoints.hub import absent, download, is_hub_id, resolve, snapshot
@@ -109,6 +109,7 @@ def _read(
     if known.CONFIG in small:
         with problems.gathering():
             config = read_json(folder / known.CONFIG)
+    has_sound_config = not problems.found
 
     index: dict[str, str] = {}
     shards = [weights] if weights else []
@@ -127,15 +128,18 @@ def _read(
 
     headers = read_headers(shards, problems)
     held = {shard: header.tensors for shard, header in headers.items()}
-    tensors, contents = assign(held, index, problems)
-    return Checkpoint(
-        label,
-        folder,
-        config,
-        tensors,
-        contents,
-        companions={name: folder / name for name in sorted(small)},
-        watched=(),
+    companions = {name: folder / name for name in sorted(small)}
+    small_files = Checkpoint(label, folder, config, {}, {}, companions, watched=())
+    try:
+        tensors, contents = assign(held, index, problems)
+    except WeightmillError as error:
+        if has_sound_config:
+            raise DamagedShards(str(error), problems, small_files) from None
+        raise
+    return replace(
+        small_files,
+        tensors=tensors,
+        shards=contents,
         shard_sizes={shard: header.file_size for shard, header in headers.items()},
         shadowing=frozenset(shard for shard in held if len(contents[shard]) < len(held[shard])),
     )
