@@ -96,6 +96,13 @@ def test_nan_names_its_own_expert(mixtral, tmp_path):
         write_gguf(source, dtype="q8")
 
 
+def test_a_tied_model_whose_head_differs_is_refused(tmp_path):
+    source = tiny_model("llama", tmp_path / "source")
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    with pytest.raises(WeightmillError, match="lm_head"):
+        build(tmp_path, "model.gguf", source=source)
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 

@@ -35,6 +35,14 @@ PROMPT = "The water mill stood by the river, and every morning"
 NEW_TOKENS = 16
 
 
+def listing(path):
+    return sorted(
+        f"{tensor.name} {tensor.tensor_type.name} {'x'.join(map(str, tensor.shape))} "
+        + hashlib.sha256(tensor.data).hexdigest()
+        for tensor in gguf.GGUFReader(path).tensors
+    )
+
+
 @pytest.fixture
 def built(tmp_path):
     def make(model, dtype):
@@ -49,13 +57,16 @@ def built(tmp_path):
 @pytest.mark.parametrize("dtype", ["f16", "q8_0"])
 @pytest.mark.parametrize("model", ["smollm2", "granite"])
 def test_tensors_are_those_of_llama_cpps_converter(built, model, dtype):
-    path = built(model, dtype)
-    listed = [
-        f"{tensor.name} {tensor.tensor_type.name} {'x'.join(map(str, tensor.shape))} "
-        + hashlib.sha256(tensor.data).hexdigest()
-        for tensor in gguf.GGUFReader(path).tensors
-    ]
-    assert sorted(listed) == (VECTORS / "gguf" / f"{model}-{dtype}.txt").read_text().splitlines()
+    expected = (VECTORS / "gguf" / f"{model}-{dtype}.txt").read_text().splitlines()
+    assert listing(built(model, dtype)) == expected
+
+
+def test_q4_0_is_that_of_llama_quantize(built):
+    program = require("llama-quantize")
+    exact = built("smollm2", "bf16")
+    theirs = exact.with_name("theirs.gguf")
+    subprocess.run([program, exact, theirs, "Q4_0", "1"], capture_output=True, check=True)
+    assert listing(built("smollm2", "q4_0")) == listing(theirs)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -90,7 +101,8 @@ def test_t5s_unigram_tokenizer(tmp_path, file):
     if file == "spiece.model":
         expected = SentencePieceProcessor(str(source / file)).encode(list(SAMPLES))
     else:
-        expected = [Tokenizer.from_file(str(source / file)).encode(text).ids for text in SAMPLES]
+        tokenizer = Tokenizer.from_file(str(source / file))
+        expected = [tokenizer.encode(text, add_special_tokens=False).ids for text in SAMPLES]
     codec, path = Codec(vocabulary_in(source, 32128)), write_gguf(source)
-    assert [codec.encode(text) for text in SAMPLES] == expected
+    assert [codec.encode(text, special=False) for text in SAMPLES] == expected
     assert [llama_cpp.tokenize(path, text) for text in SAMPLES] == expected

@@ -75,7 +75,7 @@ def test_every_family_gives_the_logits_of_transformers(tmp_path, family):
         ("qwen2_moe", {"tie_word_embeddings": True, "num_experts": 12}),
         ("qwen3_moe", {"tie_word_embeddings": True}),
         ("qwen3_moe", {"norm_topk_prob": False, "num_experts_per_tok": 4}),
-        ("qwen2", {"vocab_size": 333}),
+        ("qwen2", {"vocab_size": 332}),
     ],
 )
 def test_variants_are_carried(tmp_path, family, config):

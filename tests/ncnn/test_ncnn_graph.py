@@ -172,6 +172,15 @@ def test_what_the_ops_cannot_express_is_named(tmp_path, target, family, config, 
         ncnn_weights.layout(sources(tmp_path, source).decoder())
 
 
+def test_a_tied_model_with_another_output_matrix_is_refused(tmp_path):
+    source = shutil.copytree(GQA, tmp_path / "source", copy_function=shutil.copyfile)
+    tensors = load_file(source / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + 1
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(WeightmillError, match=r"lm_head\.weight"):
+        build(tmp_path, "model.ncnn.bin", source=source)
+
+
 def test_a_context_within_the_window_converts(tmp_path):
     source = tiny_model("mistral", tmp_path / "source", sliding_window=24)
     runner = GraphRunner(graph(tmp_path, source, context_length=24))

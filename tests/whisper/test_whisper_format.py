@@ -81,6 +81,14 @@ def test_whisper_cpp_runs_128_bins_and_a_shallow_decoder_from_bf16(tmp_path, spe
         transcribe(path, source / "config.json")
 
 
+def test_f32_is_warned_of_because_whisper_cpp_aborts_on_it(tmp_path, speech, capfd):
+    require("whisper-cli")
+    path = build(tmp_path, TARGET, source=tiny_whisper(tmp_path / "source"), dtype="f32")
+    assert "aborts on an f32 model" in capfd.readouterr().err
+    with pytest.raises(WeightmillError, match=r"GGML_ASSERT.*F16"):
+        transcribe(path, speech)
+
+
 def test_a_missing_runtime_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(WeightmillError, match="whisper-cli is not on PATH"):

@@ -63,6 +63,7 @@ def layout(model: Decoder, dtype: str, pre_tokenizer: str | None = None) -> Layo
         yield from pieces
         if gap := padding(info.nbytes):
             yield gap
+    yield from model.checks
 
 
 def _architecture(config: DecoderConfig) -> Architecture:

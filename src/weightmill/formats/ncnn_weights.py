@@ -13,4 +13,4 @@ def describe(sources: Sources, settings: Settings) -> Layout:
 
 
 def layout(model: Decoder) -> Layout:
-    return [Floats(placed.tensor, "F32") for placed in arrays(model).values()]
+    return [*model.checks, *(Floats(placed.tensor, "F32") for placed in arrays(model).values())]

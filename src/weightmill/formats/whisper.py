@@ -119,6 +119,11 @@ def check(model: Whisper, dtype: str) -> None:
             f"dtype=q8 stores rows in blocks of {BLOCK}, and d_model is {config.d_model}. "
             "Use dtype=f16."
         )
+    if dtype == "f32":
+        warn(
+            "whisper.cpp 1.8.3 aborts on an f32 model when it runs on a CPU, where its "
+            "convolutions take only f16. Use dtype=f16 to transcribe."
+        )
     if config.vocab_size not in KNOWN_VOCAB_SIZES:
         warn(
             f"vocab_size is {config.vocab_size}. whisper.cpp derives the number of languages and "

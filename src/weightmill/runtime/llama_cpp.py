@@ -19,13 +19,20 @@ _LOG_LINES_SHOWN = 6
 
 
 def tokenize(model: Path, text: str) -> list[int]:
-    """The ids of a text, with BOS if the file asks for it. Special tokens in the text match."""
+    """The ids of a text, in which special tokens match.
+
+    The program adds BOS if the file asks for it, and EOS only if the file asks for both.
+    """
     printed = _run(TOKENIZE, model, ["--stdin", "--no-escape", "--ids"], text.encode())
     return list(json.loads(printed.splitlines()[-1]))
 
 
 def evaluate(model: Path, text: str, threads: int = 1) -> tuple[list[int], Array]:
-    """The ids that llama.cpp gives a text, and its logits after each: (len(ids), vocabulary)."""
+    """The ids that llama.cpp gives a text, and its logits after each: (len(ids), vocabulary).
+
+    The program forgets to allow for padding in its results, and may abort unless the number of
+    ids or the size of the vocabulary divides by 4.
+    """
     # A token is at least a byte. The rest is for BOS, EOS and a space prefix.
     room = str(len(text.encode()) + 16)
     with tempfile.TemporaryDirectory(prefix="weightmill-") as folder:

@@ -26,7 +26,13 @@ def transcribe(model: Path, wav: Path, language: str = "en") -> str:
         *("--no-timestamps", "--no-prints", "--no-gpu"),
     ]
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        # On a failed assertion ggml would start a debugger, whose output buries the cause.
+        env={**os.environ, "GGML_NO_BACKTRACE": "1"},
     )
     # It exits with 0 when it cannot read the audio.
     if done.returncode != 0 or "error:" in done.stderr:
