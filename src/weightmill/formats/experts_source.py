@@ -38,13 +38,13 @@ def select(sources: Sources, settings: Settings) -> dict[int, Layer]:
     checkpoint, names = _open(sources, settings)
     chosen = {name: checkpoint.tensors[name] for held in names.values() for name in held}
     if any(tensor.dtype == "U32" for tensor in chosen.values()):
-        if settings.adapter is not None:
+        if sources.adapter is not None:
             raise WeightmillError(
                 f"The experts of {checkpoint.label} are already quantised, so adapter= cannot be "
                 "merged into them. Use the checkpoint that they were quantised from."
             )
         weights = chosen
-    elif settings.adapter is not None:
+    elif sources.adapter is not None:
         weights = sources.weights(checkpoint)
     else:
         # Other weights in the same shards may have their scales in shards that are absent.
@@ -55,9 +55,13 @@ def select(sources: Sources, settings: Settings) -> dict[int, Layer]:
     for number, held in names.items():
         with problems.gathering():
             tensors = {name: weights[name] for name in held if name in weights}
+            if not tensors:
+                raise WeightmillError(f"{held[0]} has no weight beside it. Get a complete copy.")
             layer = read_layer(tensors, checkpoint.tensors, checkpoint.config)
             _require_declared_count(number, layer, checkpoint.config)
             layers[number] = _projections(layer, settings.expert_projections)
+        if problems.found and isinstance(problems.found[0], WrongTarget):
+            raise problems.found[0]  # every other layer would say the same
     problems.raise_if_any()
     return layers
 
@@ -71,7 +75,7 @@ def _open(sources: Sources, settings: Settings) -> tuple[Checkpoint, dict[int, l
         return [name for held in names.values() for name in held]
 
     # An adapter is checked against the whole model, whichever part of it we pack.
-    checkpoint = sources.subset(wanted) if settings.adapter is None else sources.source
+    checkpoint = sources.subset(wanted) if sources.adapter is None else sources.source
     if not checkpoint.tensors and (checkpoint.folder / SPLIT_META).exists() and not checkpoint.pap:
         layers = _selected(read_split_meta(checkpoint.folder)[0], settings.expert_layers)
         checkpoint = open_split(checkpoint, layers)

@@ -103,7 +103,7 @@ def _from_source(
     try:
         added = sources.weights(replace(source, tensors=chosen))
     except WeightmillError as error:
-        if settings.adapter is None:
+        if sources.adapter is None:
             raise
         raise WeightmillError(
             f"{error}\noutput/merged takes only the added layers from the source, so an adapter "
