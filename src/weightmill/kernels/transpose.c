@@ -2,10 +2,8 @@
 
 /* The rows of weight matrices are often a power of two apart, and so compete for a few sets of the
  * cache. Each tile is first copied to where its rows are adjacent. */
-#ifndef TILE_ROWS
 #define TILE_ROWS 128
 #define TILE_BYTES 128
-#endif
 
 typedef byte tile[TILE_ROWS][TILE_BYTES];
 
@@ -60,6 +58,11 @@ INLINE void by_tiles(size_t size, const byte *matrix, byte *out, size_t rows, si
             size_t height = smaller(TILE_ROWS, rows - top), width = smaller(across, columns - left);
             for (size_t row = 0; row < height; row++) {
                 const byte *line = matrix + ((top + row) * columns + left) * size;
+                /* The processor cannot follow this many streams by itself. */
+                if (left + 3 * across <= columns) {
+                    __builtin_prefetch(line + 2 * TILE_BYTES, 0, 2);
+                    __builtin_prefetch(line + 2 * TILE_BYTES + 64, 0, 2);
+                }
                 if (width == across)
                     memcpy(staged[row], line, TILE_BYTES);
                 else
