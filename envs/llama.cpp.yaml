@@ -1,6 +1,5 @@
 # llama-quantize makes K-quants, and llama-tokenize and llama-results verify a GGUF file.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
-  - llama.cpp =9222 cpu*
+  - llama.cpp=9222=cpu*

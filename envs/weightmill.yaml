@@ -2,15 +2,14 @@
 # of cache keys, and so must be those of requirements.lock, which conda-forge trails.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
-  - python =3.11
+  - python=3.11
   - pip
   - pip:
       - blake3==1.0.12
       - gguf==0.19.0
       - huggingface_hub==2.8.0
-      - ml_dtypes==0.7.0
+      - ml_dtypes==0.6.0
       - numpy==2.4.6
       - protobuf==7.37.1
       - PyYAML==6.0.5

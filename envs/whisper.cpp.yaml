@@ -1,6 +1,5 @@
 # whisper-cli verifies a Whisper file.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
-  - whisper.cpp =1.8.3
+  - whisper.cpp=1.8.3
