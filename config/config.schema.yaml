@@ -10,6 +10,7 @@ properties:
     enum: [f32, f16, bf16, q8, q4_0, q2_k, q3_k_s, q3_k_m, q3_k_l, q4_k_s, q4_k_m, q5_k_s, q5_k_m, q6_k, q4_1, q5_0, q5_1, iq4_nl, iq4_xs]
   pap_version: { type: string, enum: [auto, "1", "2"] }
   context_length: { type: integer, minimum: 1 }
+  gguf_pre_tokenizer: { type: string, pattern: '^[A-Za-z0-9_.-]+$' }
   quantized: { type: string }
   quantized_revision: { type: string }
   mtp_prefix: { type: string }

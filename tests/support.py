@@ -51,7 +51,9 @@ def require(program):
 
 def settings_for(folder, **settings):
     """Validated settings, as the workflow has them when it runs in `folder`."""
-    given = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+    given = {
+        key: str(value) if isinstance(value, Path) else value for key, value in settings.items()
+    }
     return resolve(given, Path(folder).absolute())
 
 

@@ -15,6 +15,7 @@ from weightmill.errors import Problems, WeightmillError
 from weightmill.settings import EXAMPLE, Settings
 from weightmill.workflow_files import WORKFLOW
 
+CONFIG = "config/config.yaml"  # in the working folder
 WORKFLOW_SETTINGS = {"models": "config/models.tsv", "output_dir": "output"}
 DEFAULT_CACHE = ".weightmill"
 MOST_LAYERS = 10_000
@@ -131,7 +132,9 @@ def _coerce(value: Any, rule: Mapping[str, Any]) -> Any:
 
 def _items(value: Any) -> Iterator[Any]:
     """A list, or words with commas between them. `3-6` stands for four layers."""
-    for item in value if isinstance(value, list | tuple) else re.findall(r"[^\s,;\[\]]+", str(value)):
+    for item in (
+        value if isinstance(value, list | tuple) else re.findall(r"[^\s,;\[\]]+", str(value))
+    ):
         span = RANGE.fullmatch(str(item))
         if span and int(span[1]) <= int(span[2]) <= MOST_LAYERS:
             yield from range(int(span[1]), int(span[2]) + 1)
@@ -145,6 +148,8 @@ def _expectation(rule: Mapping[str, Any]) -> str:
         return f"some of {', '.join(choices)}" if choices else "layer numbers such as 0,3,10-20"
     if "enum" in rule:
         return f"one of {', '.join(map(str, rule['enum']))}"
+    if "pattern" in rule:
+        return "a name such as gpt-2"
     if rule.get("format") == "size":
         return "a size such as 5GiB or 500MB"
     return {

@@ -1,10 +1,12 @@
 """What we tell the user: refusals and warnings."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 MOST_PROBLEMS_SHOWN = 20
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class WeightmillError(Exception):
@@ -57,6 +59,14 @@ def needs_verify_extra(purpose: str) -> WeightmillError:
         f"{purpose} needs torch and transformers (the verify extra). Install them with: "
         f'{sys.executable} -m pip install torch==2.13.0 "transformers>=5"'
     )
+
+
+def explain(error: WeightmillError | OSError) -> str:
+    if isinstance(error, WeightmillError):
+        return str(error)
+    place = f" ({error.filename})" if error.filename else ""
+    remedy = " Make room and run again: finished parts are kept." if error.errno in FULL else ""
+    return f"{error.strerror or error}{place}.{remedy}"
 
 
 def warn(message: str) -> None:

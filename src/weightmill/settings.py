@@ -14,6 +14,7 @@ class Settings:
     dtype: str = "f16"  # f32, f16, bf16, q8, q4_0, or a type of llama-quantize such as q4_k_m
     pap_version: str = "auto"  # auto, 1 or 2
     context_length: int | None = None  # lowers the context that the source declares
+    gguf_pre_tokenizer: str | None = None  # llama.cpp's name, in place of the recognised one
     quantized: str | None = None
     quantized_revision: str = "main"
     mtp_prefix: str | None = None

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from weightmill.checkpoints.adapter import base_of, is_adapter, merge
-from weightmill.checkpoints.checkpoint import Checkpoint
+from weightmill.checkpoints.adapter import adapted, base_of, is_adapter, merge
+from weightmill.checkpoints.checkpoint import Checkpoint, DamagedShards
 from weightmill.checkpoints.fp8 import widen
 from weightmill.checkpoints.open import open_checkpoint
 from weightmill.errors import WeightmillError
@@ -30,7 +30,8 @@ class Sources:
 
     @cached_property
     def source(self) -> Checkpoint:
-        return self._open("source", *self._base)
+        base = self._open("source", *self._base)
+        return base if self.adapter is None or base.pap else adapted(base, self.adapter)
 
     def subset(self, wanted: Wanted) -> Checkpoint:
         """The source with only the shards that hold the wanted tensors."""
@@ -64,24 +65,29 @@ class Sources:
         tensors = widen(checkpoint.tensors, checkpoint.config)
         if self.adapter is None:
             return tensors
-        return merge(tensors, checkpoint.config, self.adapter)
+        return merge(tensors, self.opened["source"].config, self.adapter)
 
     def decoder(self) -> "Decoder":
         return self._decoder
 
     @cached_property
     def _decoder(self) -> "Decoder":
-        if self.source.pap is None:
+        try:
+            source = self.source
+        except DamagedShards as damaged:
+            _report_with_small_files(damaged)
+            raise
+        if source.pap is None:
             from weightmill.architectures.registry import read_decoder
 
-            model = read_decoder(self.source, self.weights(self.source))
+            model = read_decoder(source, self.weights(source))
         elif self.adapter is None:
             from weightmill.formats.pap_reader import read_decoder as read_pap
 
-            model = read_pap(self.source.pap)
+            model = read_pap(source.pap)
         else:
             raise WeightmillError(
-                f"An adapter names the modules of a checkpoint, and {self.source.label} is a .pap "
+                f"An adapter names the modules of a checkpoint, and {source.label} is a .pap "
                 "file. Use the checkpoint that it was built from as the source."
             )
         return _with_context(model, self.settings.context_length)
@@ -103,6 +109,17 @@ class Sources:
         if role not in self.opened or len(checkpoint.shards) > len(self.opened[role].shards):
             self.opened[role] = checkpoint
         return checkpoint
+
+
+def _report_with_small_files(damaged: DamagedShards) -> None:
+    """One run tells of a bad config or tokenizer too."""
+    from weightmill.architectures.registry import read_config
+    from weightmill.tokenizers.load import read_vocabulary
+
+    if damaged.small_files.config:  # an adapter has none
+        with damaged.problems.gathering():
+            read_vocabulary(damaged.small_files, read_config(damaged.small_files).vocab_size)
+        damaged.problems.raise_if_any()
 
 
 def _with_context(model: "Decoder", length: int | None) -> "Decoder":

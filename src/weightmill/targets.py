@@ -38,7 +38,7 @@ TARGETS = {
             "model.gguf",
             "weightmill.formats.gguf",
             "serialize_weights",
-            ("dtype", "context_length"),
+            ("dtype", "context_length", "gguf_pre_tokenizer"),
             dtypes=("f32", "f16", "bf16", "q8", "q4_0", *K_QUANTS),
         ),
         Target(
@@ -88,6 +88,8 @@ TARGETS = {
         ),
     )
 }
+
+SUMMARY = "summary.tsv"
 
 # The setting that holds the hub revision of each input.
 REVISIONS = {"source": "revision", "adapter": "adapter_revision", "quantized": "quantized_revision"}

@@ -37,6 +37,19 @@ class Build:
     def load(self, name: str) -> Any:
         return pickle.loads((self.folder / f"{name}.pickle").read_bytes())
 
+    def note(self, name: str) -> Any:
+        """What was saved under the name, or None."""
+        try:
+            return self.load(name)
+        except FileNotFoundError:
+            return None
+
+    def record_error(self, message: str) -> None:
+        self.save(f"error-{os.urandom(4).hex()}", message)
+
+    def errors(self) -> list[str]:
+        return sorted({self.load(path.stem) for path in self.folder.glob("error-*.pickle")})
+
     @cached_property
     def request(self) -> Request:
         request: Request = self.load("request")

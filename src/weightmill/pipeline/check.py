@@ -43,7 +43,7 @@ def check_source(build: Build) -> dict[str, Any]:
         _refuse_inside_output(build, "The source's file", path)
     origins = {role: _origin(opened, extents) for role, opened in sources.opened.items()}
     signatures = {path: known for path in extents if (known := signature(path))}
-    watched = _watch(build, sources.opened.values(), started)
+    watched = _watch(build, sources.opened.values(), extents, started)
     _check_room(build, blueprint, sources.opened.values(), extents)
     batches = _hashing_jobs(build, extents, signatures)
     build.save("blueprint", blueprint)
@@ -52,6 +52,7 @@ def check_source(build: Build) -> dict[str, Any]:
         _mention_twins(build)
     return {
         "download": any(origin.downloads for origin in origins.values()),
+        "source_bytes": sum(map(_total, extents.values())),
         "hashing": [sum(_total(extents[path]) for path in batch) for batch in batches],
     }
 
@@ -103,13 +104,18 @@ def _origin(checkpoint: Checkpoint, read: Collection[str]) -> Origin:
     )
 
 
-def _watch(build: Build, checkpoints: Collection[Checkpoint], started: int) -> dict[str, str]:
+def _watch(
+    build: Build, checkpoints: Collection[Checkpoint], read: Collection[str], started: int
+) -> dict[str, str]:
+    # A commit's files on the hub never change, and their pin is watched.
+    on_hub = [checkpoint.folder for checkpoint in checkpoints if checkpoint.hub]
+    paths = {path for path in map(Path, read) if not any(map(path.is_relative_to, on_hub))}
     watched = {}
-    for path in {path for checkpoint in checkpoints for path in checkpoint.watched}:
+    for path in paths.union(*(checkpoint.watched for checkpoint in checkpoints)):
         watched[str(path)] = state(str(path), not build.target.has_weights)
         known = signature(path)
         was_written = known is not None and started <= known[3] <= time.time_ns()
-        if was_written and path.is_file() and path.parent != build.cache.pins:
+        if was_written and path.is_file() and not path.is_relative_to(build.cache.pins):
             raise changed_during_build(path)
     return watched
 

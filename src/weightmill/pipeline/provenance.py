@@ -12,8 +12,18 @@ from weightmill.errors import WeightmillError
 from weightmill.pipeline.build import Build
 from weightmill.pipeline.inventory import Inventory
 from weightmill.store.blueprint import Span
+from weightmill.targets import TARGETS
 
 VERSION = 1
+FIELDS: dict[str, type] = dict.fromkeys(("target", "sha256", "weightmill"), str)
+FIELDS |= dict.fromkeys(("settings", "tools", "inputs"), dict)
+INPUT_FIELDS = {
+    "kind": str,
+    "repo": str | None,
+    "commit": str | None,
+    "files": dict,
+    "tensors": dict,
+}
 
 
 def describe_inputs(
@@ -58,6 +68,7 @@ def document(
 
 def read_provenance(path: Path) -> dict[str, Any]:
     from weightmill.checkpoints.files import read_json
+    from weightmill.checkpoints.hub import is_hub_id
 
     content = read_json(path)
     version = content.get("provenance_version")
@@ -68,8 +79,17 @@ def read_provenance(path: Path) -> dict[str, Any]:
             else f"{path} has provenance version {version}, and this release reads version "
             f"{VERSION}. Upgrade weightmill."
         )
-    kinds = {"target": str, "sha256": str, "weightmill": str, "settings": dict, "inputs": dict}
-    for field, kind in kinds.items():
-        if not isinstance(content.get(field), kind):
-            raise WeightmillError(f'{path} is damaged: "{field}" is missing or of the wrong type.')
+    _check_fields(path, content, FIELDS)
+    for origin in content["inputs"].values():
+        _check_fields(path, origin, INPUT_FIELDS)
+        if origin["kind"] == "hub" and not is_hub_id(origin["repo"] or ""):
+            raise WeightmillError(f'{path} is damaged: "{origin["repo"]}" is not a hub id.')
+    if content["target"] not in TARGETS:
+        raise WeightmillError(f'{path} describes "{content["target"]}", which is not a target.')
     return content
+
+
+def _check_fields(path: Path, content: Any, fields: Mapping[str, Any]) -> None:
+    for field, kind in fields.items():
+        if not isinstance(content, dict) or not isinstance(content.get(field, ...), kind):
+            raise WeightmillError(f'{path} is damaged: "{field}" is missing or of the wrong type.')

@@ -17,7 +17,9 @@ from weightmill.store.signatures import changed_during_build, signature
 
 
 def publish(build: Build) -> None:
-    plan: Plan = build.load("plan")
+    plan: Plan | None = build.note("plan")
+    if plan is None:  # The output is up to date, and Snakemake recalls that a run was killed here.
+        return
     linked: Linked = build.load("linked")
     watched: dict[str, str] = build.load("inventory").watched
     output, headers_only = build.output, not build.target.has_weights
@@ -27,7 +29,9 @@ def publish(build: Build) -> None:
 
     sha256 = linked.files[SUMS if build.target.is_folder else WHOLE]
     size = sum(os.path.getsize(inside(linked.path or output, name)) for name in linked.files)
-    sidecars = {".provenance.json": document(build, build.load("inputs"), sha256, size, linked.tools)}
+    sidecars = {
+        ".provenance.json": document(build, build.load("inputs"), sha256, size, linked.tools)
+    }
     if not build.target.is_folder:
         sidecars[".sha256"] = checksum_line(sha256, output.name)
     # Everything is written before anything is renamed, so a full disk changes nothing.
@@ -46,7 +50,7 @@ def publish(build: Build) -> None:
 
     signatures = {name: signature(inside(output, name)) for name in linked.files}
     receipt = Receipt(
-        *(build.request.fingerprint, watched, headers_only, plan.key, sha256),
+        *(build.request.shown, build.request.fingerprint, watched, headers_only, plan.key, sha256),
         *(linked.files, linked.batches, linked.tools, build.run_folder.name, signatures),
     )
     write_receipt(build.request.receipt, receipt)

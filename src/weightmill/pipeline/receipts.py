@@ -16,6 +16,7 @@ LARGEST_HEADER_BYTES = 100 << 20
 
 @dataclass(frozen=True)
 class Receipt:
+    output: str  # its path, as the run spelled it
     fingerprint: str
     watched: dict[str, str]  # the `state` of each input
     headers_only: bool

@@ -1,5 +1,6 @@
 """Digests of our own code, so that editing a step rebuilds what the step made."""
 
+import os
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -52,6 +53,8 @@ def steps_digest(modules: tuple[str, ...]) -> str:
 @cache
 def package_digest(leaving_out: tuple[str, ...]) -> str:
     """Covers the whole package but for the named subpackages."""
-    folders = [path for path in PACKAGE.iterdir() if path.name not in leaving_out and path.is_dir()]
-    files = [path for folder in folders for path in folder.iterdir()] + list(PACKAGE.iterdir())
-    return _digest(path for path in files if path.suffix in (".py", ".c", ".h"))
+    files = []
+    for folder, inner, names in os.walk(PACKAGE):
+        inner[:] = [name for name in inner if name not in (*leaving_out, "__pycache__")]
+        files += [Path(folder, name) for name in names if name.endswith((".py", ".c", ".h"))]
+    return _digest(files)

@@ -1,0 +1,19 @@
+rule pack_experts:
+    """Quantise and pack the experts of one layer."""
+    input:
+        plan=f"{JOBS}/plan_parts.done",
+    output:
+        f"{JOBS}/pack_experts/{{number}}.done",
+    log:
+        f"{JOBS}/pack_experts/{{number}}.log",
+    conda:
+        "../envs/weightmill.yaml"
+    threads: 1
+    resources:
+        mem_mb=needs.JOB_MEM_MB,
+        disk_mb=part_mb,
+        runtime=part_minutes,
+    params:
+        job=job("make_part"),
+    shell:
+        "{params.job:q} {log:q} {threads} {output:q}"

@@ -1,0 +1,30 @@
+rule verify_output:
+    """Hold a published output to its source: every tensor, and what the model computes."""
+    input:
+        verified,
+    output:
+        verdict="{folder}{target}.verify.json",
+    log:
+        f"{LOGS}{{target}}.verify.log",
+    conda:
+        verification_environment
+    threads: 4
+    resources:
+        mem_mb=verify_mem_mb,
+        disk_mb=1,
+        runtime=verify_minutes,
+    params:
+        job=job("verify_output", in_own_environment=False),
+    shell:
+        "{params.job:q} {log:q} {threads}"
+
+
+rule ask:
+    """A new marker, by which a stale verdict or summary is made again whatever its timestamp."""
+    output:
+        touch(f"{JOBS}/ask.done"),
+    log:
+        f"{JOBS}/ask.log",
+    wildcard_constraints:
+        target="[^/]+",
+    localrule: True

@@ -1,0 +1,9 @@
+import gc
+
+import package  # noqa: F401
+
+from weightmill.pipeline.job import run
+from weightmill.pipeline.plan import plan_parts
+
+gc.disable()  # A layout is many small objects and no garbage. Collecting takes a third of the time.
+run(lambda job: plan_parts(job.build))

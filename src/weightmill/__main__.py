@@ -1,0 +1,5 @@
+import sys
+
+from weightmill.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""What the Snakefile asks while it builds its DAG. It reads no weight, and loads no NumPy."""
