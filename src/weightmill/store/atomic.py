@@ -1,4 +1,4 @@
-"""Files that appear whole, records that show their own damage, and locks that die with a process."""
+"""Files that appear whole, records that show their damage, and locks that die with a process."""
 
 import fcntl
 import json
