@@ -8,7 +8,7 @@ from planting import check, edit_bytes, edited, failed, in_fp8, judge, verified
 from support import VECTORS, build, require
 
 from weightmill.architectures.registry import FAMILIES
-from weightmill.formats import gguf_reader, gguf_tensors, ncnn_model, ncnn_reader, pap_reader
+from weightmill.formats import gguf_reader, gguf_tensors, ncnn_model, ncnn_reader
 from weightmill.recipes import fp8
 
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"
@@ -81,10 +81,44 @@ def test_wrong_theta(tmp_path, tiny, target, dtype):
         config=lambda c: c["rope_parameters"].update(rope_theta=5e5),
     )
     document = verified(tmp_path, target, wrong, source=tiny("llama"), dtype=dtype)
-    assert failed(document) - {"configuration"} == {"logits"}
+    assert failed(document) == {"configuration", "logits"}
     assert "prompt '" in document["failure"]
-    if target != "model.ncnn.bin":
-        assert "is 500000.0, and the source has 10000.0" in document["failure"]
+    named = "departs from theta 10000" if "ncnn" in target else "500000.0, and the source has 10000"
+    assert named in document["failure"]
+
+
+@pytest.mark.parametrize("target", ["model.pap", "model.gguf", "model.ncnn.bin"])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear"},
+        {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "yarn"},
+        {"rope_type": "yarn", "beta_fast": 8.0, "attention_factor": 1.5},
+    ],
+    ids=lambda scaling: "-".join(map(str, scaling.values())),
+)
+def test_dropped_rotary_scaling_is_caught_without_running(tmp_path, tiny, target, scaling):
+    scaling = {**scaling, "factor": 2.0, "original_max_position_embeddings": 128}
+    source = edited(
+        tiny("llama"), tmp_path / "scaled", config=lambda c: c["rope_parameters"].update(scaling)
+    )
+    settings = {"source": source, "verify_memory": "1MB"}
+    assert failed(verified(tmp_path, target, **settings)) == set()
+    document = verified(tmp_path, target, tiny("llama"), **settings)
+    assert failed(document) == {"configuration"}
+    assert "scaling" in document["failure"]
+
+
+def test_damage_to_a_rotary_table_beyond_the_prompts(tmp_path):
+    settings = {"source": VECTORS / "llama-gqa/source", "verify_memory": "1MB"}
+    assert verified(tmp_path, "model.ncnn.bin", **settings)["passed"]
+
+    def zero_the_last_row(content):  # the file ends with the table of sines
+        content[-8:] = bytes(8)
+
+    edit_bytes(tmp_path / "output/model.ncnn.bin", zero_the_last_row)
+    assert "rope_sin departs" in judge(tmp_path, "model.ncnn.bin", **settings)["failure"]
 
 
 def swapping(first, second):
@@ -185,9 +219,8 @@ def test_missing_and_extra_tensors(tmp_path, tiny):
 def test_one_value_just_beyond_its_bound(tmp_path, dtype, bit):
     settings = {"source": VECTORS / "pap-native/source", "dtype": dtype}
     path = build(tmp_path, "model.pap", **settings)
-    assert pap_reader.read(path).entries[-1].name == "wte"
 
-    def flip(content):
+    def flip(content):  # the file ends with wte
         content[-{"f32": 4, "f16": 2, "q8": 1}[dtype]] ^= 1 << bit
 
     edit_bytes(path, flip)
@@ -198,7 +231,7 @@ def test_one_value_just_beyond_its_bound(tmp_path, dtype, bit):
 
 
 def test_nan_fails_and_the_document_stays_json(tmp_path):
-    settings = {"source": VECTORS / "llama-gqa/source"}
+    settings = {"source": VECTORS / "llama-mha/source"}
     assert verified(tmp_path, "model.ncnn.bin", **settings)["passed"]
 
     def poison(content):

@@ -2,10 +2,9 @@
 
 import os
 import shutil
-from importlib.util import find_spec
-from pathlib import Path
 
 from weightmill.settings import Settings
+from weightmill.store.libraries import version
 from weightmill.verification.memory import capacity
 
 TOKENIZERS = ("tokenizers", "sentencepiece")
@@ -39,18 +38,7 @@ def available(target: str, settings: Settings) -> dict[str, str | None]:
 def libraries(target: str) -> dict[str, str | None]:
     names = LIBRARIES[target]
     # The source itself may be an adapter, so the settings don't tell whether PEFT is needed.
-    return {name: _version(name) for name in (*names, *(["peft"] if "torch" in names else []))}
-
-
-def _version(package: str) -> str | None:
-    # importlib.metadata takes longer to import and search than a run with nothing to do can spare.
-    spec = find_spec(package)
-    if spec is None or spec.origin is None:
-        return None
-    for entry in sorted(os.listdir(Path(spec.origin).parent.parent)):
-        if entry.startswith(f"{package}-") and entry.endswith(".dist-info"):
-            return entry.removeprefix(f"{package}-").removesuffix(".dist-info")
-    return "unknown"
+    return {name: version(name) for name in (*names, *(["peft"] if "torch" in names else []))}
 
 
 def _program(name: str) -> str | None:

@@ -5,13 +5,18 @@ from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 from gguf import Keys
 
-from weightmill.architectures.model import Decoder
+from weightmill.architectures.model import Decoder, DecoderConfig, Rope
+from weightmill.architectures.rope import frequencies
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents
+from weightmill.formats.gguf_header import read_header
+from weightmill.formats.gguf_names import ROPE_FACTORS
 from weightmill.formats.gguf_reader import read
+from weightmill.recipes.ggml import decode_blocks
 from weightmill.runtime import llama_cpp
 from weightmill.settings import Settings
 from weightmill.sources import Sources
@@ -50,14 +55,14 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
 
     return {
         "tensors": tensors,
-        "configuration": lambda: _check_fields(model, contents()),
+        "configuration": lambda: _check_fields(path, model, contents()),
         "vocabulary": lambda: check_vocabulary(token_bytes(model.vocabulary), contents().tokens),
         "token_ids": token_ids,
         "logits": logits,
     }
 
 
-def _check_fields(model: Decoder, contents: Contents) -> Finding:
+def _check_fields(path: Path, model: Decoder, contents: Contents) -> Finding:
     """The numbers that no tensor's shape gives away, and that coarse logits could hide."""
     config = model.config
     eps = Keys.Attention.LAYERNORM_RMS_EPS if config.norm == "rms" else Keys.Attention.LAYERNORM_EPS
@@ -85,7 +90,45 @@ def _check_fields(model: Decoder, contents: Contents) -> Finding:
         found = contents.metadata.get(key, assumed)
         if not (isinstance(found, int | float) and math.isclose(found, expected, rel_tol=1e-6)):
             faults.append(f"{key} is {found}, and the source has {expected}")
-    return Finding(faults, {"fields": len(fields)})
+    return Finding([*faults, *_scaling_faults(path, config)], {"fields": len(fields)})
+
+
+def _scaling_faults(path: Path, config: DecoderConfig) -> Iterator[str]:
+    """Rotary scaling as llama.cpp will apply it. It acts on long texts, so no prompt shows it."""
+    if config.rope is None:
+        return
+    header = read_header(path)
+    architecture = header.fields.get(Keys.General.ARCHITECTURE)
+
+    def number(template: str, assumed: float) -> float:
+        value = header.fields.get(template.format(arch=architecture), assumed)
+        return value if isinstance(value, int | float) and value > 0 else math.nan
+
+    kind = str(header.fields.get(Keys.Rope.SCALING_TYPE.format(arch=architecture), "linear"))
+    factor, amplitude = (
+        number(Keys.Rope.SCALING_FACTOR, 1),
+        number(Keys.Rope.SCALING_ATTN_FACTOR, 1),
+    )
+    written = Rope(config.rope.theta, "none" if kind == "none" else "linear", factor)
+    if kind == "yarn":
+        original = number(Keys.Rope.SCALING_ORIG_CTX_LEN, config.max_seq_len)
+        written = Rope(config.rope.theta, "yarn", factor, int(original) if original >= 1 else 1)
+        amplitude *= 1 + 0.1 * math.log(max(factor, 1))
+    found, expected = (frequencies(rope, config.head_dim) for rope in (written, config.rope))
+    for info in header.tensors:
+        if info.name == ROPE_FACTORS:
+            if info.shape != found.shape:
+                yield f"{info.name} has shape {info.shape}, not {found.shape}"
+                return
+            factors = decode_blocks(info.name, str(path), info.offset, info.shape, info.encoding)
+            found = found / factors.load()
+    if not np.allclose(found, expected, rtol=1e-5, atol=0):
+        yield f"the rotary frequencies are not the source's, whose scaling is {config.rope.scaling}"
+    if not math.isclose(amplitude, config.rope.attention_factor, rel_tol=1e-5):
+        yield (
+            f"the rotary attention factor is {amplitude:g}, and the source has "
+            f"{config.rope.attention_factor:g}"
+        )
 
 
 def _tokenize(path: Path, vocabulary: Vocabulary, text: str) -> list[int]:

@@ -5,9 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
+from weightmill.architectures.model import DecoderConfig, Rope
+from weightmill.architectures.rope import frequencies
 from weightmill.dtypes import Array
-from weightmill.formats.ncnn_reader import read, read_tokens, siblings, spelled
+from weightmill.formats.ncnn_model import HOST_THETA
+from weightmill.formats.ncnn_param import parse
+from weightmill.formats.ncnn_reader import (
+    Files,
+    check_weights,
+    read,
+    read_tokens,
+    siblings,
+    spelled,
+)
 from weightmill.formats.ncnn_tokenizer import delimiters, embedding_rows
+from weightmill.recipes.tensor import Stored
 from weightmill.runtime.ncnn import GraphRunner
 from weightmill.runtime.ncnn_codec import load_codec
 from weightmill.settings import Settings
@@ -17,10 +29,14 @@ from weightmill.tokenizers.spelling import token_bytes
 from weightmill.tokenizers.vocabulary import TokenType, Vocabulary
 from weightmill.verification.behaviour import Prompt, check_behaviour, subject_of
 from weightmill.verification.checks import Finding, NotRun, Plan
+from weightmill.verification.folders import differing_keys
 from weightmill.verification.logits import limits_for
 from weightmill.verification.prompts import PROMPTS
 from weightmill.verification.tensors import check_tensors, with_head
 from weightmill.verification.tokens import check_vocabulary, departure, source_tokenizer
+
+ROTARY_TABLES = {"rope_cos": np.cos, "rope_sin": np.sin}
+TABLE_ERROR = 1e-6  # a few roundings to float32 of values near 1
 
 
 def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
@@ -34,6 +50,7 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
 
     return {
         "tensors": lambda: check_tensors(with_head(model), read(files.graph).weights),
+        "configuration": lambda: _check_configuration(files, model.config),
         **tokenizer_plan(files.tokenizer, sources, settings),
         "logits": lambda: check_behaviour(
             sources, subject_of(model), limits_for("f32"), "weightmill's graph runner", evaluate
@@ -51,6 +68,40 @@ def tokenizer_plan(path: Path, sources: Sources, settings: Settings) -> Plan:
         "vocabulary": lambda: _check_records(path, vocabulary),
         "token_ids": lambda: _check_ids(path, sources, vocabulary),
     }
+
+
+def _check_configuration(files: Files, config: DecoderConfig) -> Finding:
+    graph = parse(files.graph)
+    check_weights(graph, files)
+    sizes = {"context": config.max_seq_len, "layers": config.n_layer, "heads": config.n_head}
+    faults = list(differing_keys("the graph", graph.header._asdict(), sizes))
+    tables = {
+        node.name: Stored(node.name, "F32", node.array[0], str(files.weights), node.array[1])
+        for node in graph.nodes
+        if node.array and node.name in ROTARY_TABLES
+    }
+    return Finding([*faults, *_rotary_faults(tables, config)], {"fields": len(sizes)})
+
+
+def _rotary_faults(tables: Mapping[str, Stored], config: DecoderConfig) -> Iterator[str]:
+    """The prompts reach only the first rows of the tables, and scaling acts on the later ones."""
+    rope = config.rope
+    if rope is None or (not tables and rope == Rope(HOST_THETA)):
+        return
+    steps = frequencies(rope, config.head_dim)
+    wanted = f"theta {rope.theta:g} with the scaling {rope.scaling}"
+    for name, function in ROTARY_TABLES.items():
+        if name not in tables or tables[name].shape != (config.max_seq_len, len(steps)):
+            yield f"the graph has no {name} table for {wanted}"
+            continue
+        first = 0
+        for rows in tables[name].chunks():
+            angles = np.outer(np.arange(first, first + len(rows)), steps)
+            right = np.abs(rows - function(angles) * rope.attention_factor) <= TABLE_ERROR
+            if not right.all():
+                yield f"{name} departs from {wanted} at position {first + right.all(1).argmin()}"
+                break
+            first += len(rows)
 
 
 def _check_records(path: Path, vocabulary: Vocabulary) -> Finding:
