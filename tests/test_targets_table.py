@@ -78,6 +78,7 @@ def test_each_cell_is_true(tmp_path, model_type):
         prefix = max(file.keys()).rpartition(".")[0]
     quantized = shutil.copytree(source, tmp_path / "quantized")
     settings = {"source": source, "quantized": quantized, "mtp_prefix": prefix}
+    settings["expert_group_size"] = 32  # The small models' widths do not all divide by 64.
 
     row = table()[model_type]
     offers = {target: attempt(tmp_path, target, **settings) for target in row}

@@ -19,6 +19,8 @@ from tokenizer_files import (
 )
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from weightmill.errors import WeightmillError
+from weightmill.tokenizers import merges
 from weightmill.tokenizers.byte_level import ALPHABET, from_bytes, to_bytes
 from weightmill.tokenizers.codec import Codec
 from weightmill.tokenizers.load import read_sentencepiece
@@ -119,6 +121,37 @@ def test_spelling_changes_nothing(tmp_path, respell):
     edit_json(tmp_path / "tokenizer.json", respell)
     # Unlike equality, the text also shows the order of keys.
     assert repr(vocabulary_in(tmp_path)) == repr(clean)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.parametrize("style", [{"indent": 2, "ensure_ascii": False}, {"separators": ",:"}])
+def test_merges_read_in_runs_are_those_of_the_json(tmp_path, style, as_text):
+    signs = [*'"\\[],:/Ġé', *"abcdefghijklmnopqrstuvwxyz0123456789"]
+    pairs = [(a, b) for a in signs for b in signs]
+    pairs += [(a + b, c) for a, b in pairs for c in signs[:5]]
+    tokens = [*signs, *map("".join, pairs), "merges", '"merges":[']
+    document = json.loads(byte_bpe().to_str()) | {"added_tokens": []}
+    document["model"]["vocab"] = {token: number for number, token in enumerate(tokens)}
+    document["model"]["merges"] = list(map(" ".join, pairs)) if as_text else pairs
+    text = json.dumps(document, **style)
+    (tmp_path / "tokenizer.json").write_text(text, "utf-8")
+    assert len(pairs) > 2 * merges.AT_ONCE
+    assert vocabulary_in(tmp_path, len(tokens)).merges == tuple(pairs)
+
+    (tmp_path / "tokenizer.json").write_text(text[:-5000], "utf-8")
+    with pytest.raises(WeightmillError, match=r"tokenizer\.json is not valid JSON"):
+        vocabulary_in(tmp_path, len(tokens))
+
+
+@pytest.mark.parametrize("depth", [200, 900, 5000])
+@pytest.mark.parametrize("key", ["normalizer", "unk_token", "merges"])
+def test_deep_nesting_is_refused(tmp_path, key, depth):
+    document = json.loads(byte_bpe().to_str())
+    (document if key in document else document["model"])[key] = "DEEP"
+    text = json.dumps(document).replace('"DEEP"', "[" * depth + "]" * depth)
+    (tmp_path / "tokenizer.json").write_text(text)
+    with pytest.raises(WeightmillError, match=r"tokenizer\.json"):
+        vocabulary_in(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2TokenizerFast"])

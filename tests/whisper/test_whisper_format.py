@@ -1,7 +1,7 @@
 """ggml-model.bin, against the original converter's digests, transformers and whisper.cpp."""
 
+import hashlib
 import re
-import struct
 import subprocess
 
 import numpy as np
@@ -21,6 +21,11 @@ TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
 DIGESTS = {
     "f16": "bf4711d269a0c0bc7d8411fc2d78d4c6727a215406da46c42975e15684b01746",
     "f32": "b5bf7585d2a96f5cd1da22b12f18c49889b889022a10f6fd7b5630431332b2c0",
+}
+# Of the arrays in whisper/assets/mel_filters.npz, in openai/whisper at c0d2f62.
+OPENAI_FILTERS = {
+    80: "4f2701b1d287d74a0dc9871026e9519d98cb76426615f2539b0d151a0ae4ec2e",
+    128: "2a5f9822897750e047c85dea37cc268d3be0ecfd23c28a5f10da129d99d05afe",
 }
 SENTENCE = "the weather is very good today and we are going home"
 SMALL = {"vocab_size": 300, "max_source_positions": 8, "max_target_positions": 8, "d_model": 32}
@@ -96,12 +101,12 @@ def test_a_missing_runtime_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("bins", [80, 128])
-def test_mel_filters_match_transformers(bins):
+def test_mel_filters_are_openais_and_near_transformers(bins):
     from transformers import WhisperFeatureExtractor
 
     expected = WhisperFeatureExtractor(feature_size=bins).mel_filters.T
     np.testing.assert_allclose(mel_filters(bins), expected, rtol=2e-7, atol=1e-15)
-    assert mel_filters(bins).tobytes()[:4] == struct.pack("<f", -0.0)
+    assert hashlib.sha256(mel_filters(bins)).hexdigest() == OPENAI_FILTERS[bins]
 
 
 def test_f32_tensors_of_an_f16_file_are_not_rounded(tmp_path, source):

@@ -115,6 +115,7 @@ REFUSED = {
     "'<new>' has id 300": json_with("added_tokens.json", **{"<new>": 300}),
     "'late' has id 299 where 292": json_with("vocab.json", late=299),
     "does not map tokens to ids": json_with("vocab.json", late="7"),
+    r"vocab.json is malformed": json_with("vocab.json", **{"\ud800": 292}),
     "d_model is '32'": config_with(d_model="32"),
     "encoder_layers is 1000000000": config_with(encoder_layers=10**9),
     r"decoder_attention_heads \(5\) must divide": config_with(decoder_attention_heads=5),

@@ -10,6 +10,7 @@ from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, WeightmillError, WrongTarget
 from weightmill.recipes.tensor import Tensor
 from weightmill.tokenizers.byte_level import to_bytes
+from weightmill.tokenizers.declarations import well_formed
 
 MOST_LAYERS = 1024
 LARGEST_SIZE = 1 << 24
@@ -213,4 +214,5 @@ def _read_tokens(checkpoint: Checkpoint, rows: int) -> tuple[bytes, ...]:
                 f"{path}: the token {token!r} has id {ids[token]} where {place} is due. Ids must "
                 "count from 0, with no gap or repeat."
             )
-    return tuple(to_bytes(token) for token in ordered)
+    with well_formed(path):
+        return tuple(map(to_bytes, ordered))

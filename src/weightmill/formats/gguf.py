@@ -37,9 +37,7 @@ _EXACT = {"F16": "f16", "BF16": "bf16"}
 
 
 def describe(sources: Sources, settings: Settings) -> Layout:
-    return list(
-        layout(sources.decoder(), settings.dtype, getattr(settings, "gguf_pre_tokenizer", None))
-    )
+    return list(layout(sources.decoder(), settings.dtype, settings.gguf_pre_tokenizer))
 
 
 def layout(model: Decoder, dtype: str, pre_tokenizer: str | None = None) -> Layout:

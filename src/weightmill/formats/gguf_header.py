@@ -87,8 +87,12 @@ def pack_tensor(info: TensorInfo) -> bytes:
 
 
 def _strings(texts: Iterable[str]) -> bytes:
-    length = _LENGTH.pack
-    return b"".join([length(len(data)) + data for data in map(str.encode, texts)])
+    # `join` would hold a second copy of every token at once, and 80 bytes beside each.
+    packed, length = bytearray(), _LENGTH.pack
+    for data in map(str.encode, texts):
+        packed += length(len(data))
+        packed += data
+    return bytes(packed)
 
 
 def _typed(field: GGUFValue) -> bytes:

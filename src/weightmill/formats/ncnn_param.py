@@ -8,6 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from weightmill.checkpoints.files import reading
 from weightmill.errors import WeightmillError
 
 MAGIC = "7767517"
@@ -109,7 +110,7 @@ def _signature(op: str, values: Sequence[str]) -> tuple[int, Sequence[Parser]]:
 
 
 def parse(path: Path) -> Graph:
-    with path.open("rb") as file:
+    with reading(path) as (file, _):
         data = file.read(MOST_BYTES + 1)
     number = 1
     try:

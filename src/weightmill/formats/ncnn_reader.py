@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weightmill.checkpoints.files import reading
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents, Entry, Weight
 from weightmill.formats.ncnn_model import BY_HEAD, ROTATED, head_rows, names
@@ -124,9 +125,10 @@ def read_tokens(path: Path) -> tuple[Token, ...]:
 
     if not path.exists():
         raise WeightmillError(f"The tokenizer {path} is missing. Build it too.")
-    if path.stat().st_size > MOST_TOKENIZER_BYTES:
-        raise damaged(f"it is over the limit of {MOST_TOKENIZER_BYTES >> 20} MiB")
-    data = path.read_bytes()
+    with reading(path) as (file, size):
+        if size > MOST_TOKENIZER_BYTES:
+            raise damaged(f"it is over the limit of {MOST_TOKENIZER_BYTES >> 20} MiB")
+        data = file.read()
     longest, place = int.from_bytes(data[:4], "little"), 4
     tokens: list[Token] = []
     while place < len(data) or not tokens:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from weightmill.checkpoints.files import reading
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents, Entry, Weight
 from weightmill.formats.whisper import CONV_BIASES, FILE_TYPES, HEADER_FIELDS, MAGIC
@@ -54,8 +55,8 @@ class _Cursor:
 
 
 def read(path: Path) -> Contents:
-    with path.open("rb") as file:
-        cursor = _Cursor(path, file, path.stat().st_size)
+    with reading(path) as (file, size):
+        cursor = _Cursor(path, file, size)
         if file.read(4) != struct.pack("<i", MAGIC):
             raise cursor.damaged("it does not start with ggml's magic number")
         sizes = {field: cursor.number(field) for field in HEADER_FIELDS}

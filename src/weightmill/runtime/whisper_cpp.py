@@ -11,13 +11,12 @@ PROGRAM = "whisper-cli"
 LINES_SHOWN = 5
 
 
-def transcribe(model: Path, wav: Path, language: str = "en") -> str:
+def transcribe(model: Path, wav: Path, language: str = "en", threads: int = 1) -> str:
     """What the model hears, decoded greedily, as one line."""
     if (program := shutil.which(PROGRAM)) is None:
         raise WeightmillError(
             f"{PROGRAM} is not on PATH. It comes with conda-forge's whisper.cpp package."
         )
-    threads = min(4, os.cpu_count() or 1)
     command = [
         program,
         *("--model", str(model.absolute()), "--file", str(wav.absolute())),

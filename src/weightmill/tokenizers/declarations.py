@@ -12,6 +12,7 @@ from weightmill.errors import WeightmillError
 
 LARGEST_FILE = 128 << 20
 ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
+_WRONG_SHAPE = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 _END = "<|endoftext|>"
 # What transformers' tokenizer classes assume for a role that no file fills.
 _CLASS_ROLES = {
@@ -58,7 +59,7 @@ def well_formed(what: object) -> Iterator[None]:
     """Turn the failure to walk a file of the wrong shape into a refusal that names it."""
     try:
         yield
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+    except _WRONG_SHAPE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise WeightmillError(
             f"{what} is malformed: {cause}. Save the tokenizer again, or copy its files from the "

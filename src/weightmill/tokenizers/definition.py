@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from itertools import chain
 from typing import Any
 
 from weightmill.errors import WeightmillError
 from weightmill.tokenizers.declarations import Declarations, added_token, as_text
+from weightmill.tokenizers.merges import Merges, as_pairs
 from weightmill.tokenizers.spelling import SPACE
 from weightmill.tokenizers.stages import BYTE_DECODER, framing, respelled, steps, template
 from weightmill.tokenizers.table import Table, tabulate
 from weightmill.tokenizers.vocabulary import TokenType, Vocabulary
-
-Merges = tuple[tuple[str, str], ...]
 
 _LARGEST_SCORE = 3.4e38
 
@@ -32,17 +30,16 @@ def from_definition(
     if unigram:
         own = {piece: number for number, (piece, _) in enumerate(own)}
     added = {entry["id"]: added_token(entry) for entry in document.get("added_tokens") or []}
+    merges = () if unigram else as_pairs(model["merges"], own)
     table = tabulate(own, added, declared, rows, file)
     "".join(table.tokens).encode()  # JSON can spell half of a surrogate pair.
 
     if unigram:
-        merges: Merges = ()
         canonical = _unigram_model(model)
         scores = [score for _, score in canonical["vocab"]] + [0.0] * (rows - len(model["vocab"]))
         unknown = canonical["unk_id"]
     else:
-        canonical = _bpe_model(model, table)
-        merges = tuple(map(tuple, canonical["merges"]))
+        canonical = _bpe_model(model, table, merges)
         scores = _scores_by_rank(merges, own, rows)
         unknown = None if canonical["unk_token"] is None else own.get(canonical["unk_token"])
     if not byte_level:
@@ -100,9 +97,6 @@ def _model_type(model: Mapping[str, Any], file: str) -> str:
 
 def _scores_by_rank(merges: Merges, own: Mapping[str, int], rows: int) -> list[float]:
     """Minus one more than the rank of the first merge that makes a token. Others come last."""
-    if set(map(len, merges)) - {2} or not all(map(own.__contains__, chain.from_iterable(merges))):
-        pair = next(pair for pair in merges if len(pair) != 2 or not own.keys() >= set(pair))
-        raise ValueError(f"the merge {pair!r:.80} is not a pair of its tokens")
     scores = [-1.0 - len(merges)] * rows
     try:
         for score, token in enumerate(map("".join, reversed(merges)), -len(merges)):
@@ -112,7 +106,7 @@ def _scores_by_rank(merges: Merges, own: Mapping[str, int], rows: int) -> list[f
     return scores
 
 
-def _bpe_model(model: Mapping[str, Any], table: Table) -> dict[str, Any]:
+def _bpe_model(model: Mapping[str, Any], table: Table, merges: Merges) -> dict[str, Any]:
     unknown = None if model.get("unk_token") is None else as_text(model["unk_token"])
     return {
         "type": "BPE",
@@ -125,7 +119,7 @@ def _bpe_model(model: Mapping[str, Any], table: Table) -> dict[str, Any]:
         "ignore_merges": bool(model.get("ignore_merges")),
         # Added tokens are listed here too, or the library would close gaps between their ids.
         "vocab": table.ids,
-        "merges": [pair if type(pair) is list else pair.split(" ") for pair in model["merges"]],
+        "merges": merges,
     }
 
 

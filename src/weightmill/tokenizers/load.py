@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.files import read_json
 from weightmill.errors import WeightmillError
 from weightmill.tokenizers.declarations import Declarations, read_declarations, well_formed
 from weightmill.tokenizers.definition import from_definition
+from weightmill.tokenizers.merges import read_with_lazy_merges
 from weightmill.tokenizers.pieces import from_sentencepiece, piece_scores
 from weightmill.tokenizers.vocab_merges import as_definition
 from weightmill.tokenizers.vocabulary import Vocabulary
@@ -49,7 +49,7 @@ def _read_definition(checkpoint: Checkpoint, rows: int) -> Vocabulary:
     path = checkpoint.companions["tokenizer.json"]
     declared = _without_framing(read_declarations(checkpoint))
     with well_formed(path):
-        vocabulary = from_definition(read_json(path), declared, rows, path.name)
+        vocabulary = from_definition(read_with_lazy_merges(path), declared, rows, path.name)
     pieces = _sentencepiece_file(checkpoint)
     if vocabulary.kind != "piece_bpe" or pieces is None:
         return vocabulary

@@ -16,12 +16,10 @@ def token_bytes(vocabulary: Vocabulary) -> tuple[bytes, ...]:
 
 
 def spell(tokens: Sequence[str], types: Sequence[int], *, byte_level: bool) -> tuple[bytes, ...]:
-    one = _byte_level if byte_level else _piece
-    return tuple(map(one, tokens, types))
-
-
-def _byte_level(token: str, kind: int) -> bytes:
-    return to_bytes(token) if kind == TokenType.NORMAL else token.encode()
+    if not byte_level:
+        return tuple(map(_piece, tokens, types))
+    normal, pairs = TokenType.NORMAL, zip(tokens, types, strict=True)
+    return tuple([to_bytes(token) if kind == normal else token.encode() for token, kind in pairs])
 
 
 def _piece(token: str, kind: int) -> bytes:
