@@ -53,7 +53,8 @@ def test_added_removed_and_changed(tmp_path, compare):
 
     text = compare(LLAMA, other)[1]
     assert "50%" in next(line for line in text.splitlines() if UP in line)
-    assert "Different. Tensors: 2 changed, 1 retyped, 1 added, 1 removed" in text
+    assert "Tensors: 2 changed, 1 retyped, 1 added, 1 removed" in text
+    assert text.endswith("\nDifferent.\n")
 
 
 @pytest.mark.parametrize("target", ["model.pap", "model.gguf", "model_tokenizer.bin", "bf16"])
@@ -95,6 +96,15 @@ def test_other_tokens(tmp_path, compare):
     status, text = compare(ours, VECTORS / "pap-odd/source")
     assert status == 1
     assert "the first at id 0" in text
+    assert compare(ours, LLAMA)[1].startswith("Tokens: 352 unchanged.\nSame. The formats differ")
+
+
+def test_nothing_to_compare_is_not_the_same(tmp_path, compare):
+    tokenizer = build(tmp_path, "model_tokenizer.bin", source=LLAMA)
+    experts = build(tmp_path, "experts", source=VECTORS / "experts/source")
+    status, text = compare(tokenizer, experts)
+    assert status == 2
+    assert "neither tensors nor tokens" in text
 
 
 def test_fp8_is_compared_by_its_values(tmp_path, compare):
@@ -148,7 +158,7 @@ def test_long_lists_are_cut(tmp_path, compare):
 
 def test_exit_status_of_the_command(tmp_path):
     (tmp_path / "notes.txt").write_text("no weights")
-    assert weightmill(tmp_path, "diff", LLAMA, LLAMA).text.startswith("Same.")
+    assert weightmill(tmp_path, "diff", LLAMA, LLAMA).text.endswith("\nSame.\n")
     other = VECTORS / "llama-mha/source"
     assert weightmill(tmp_path, "diff", LLAMA, other, check=False).returncode == 1
     for name, message in (("notes.txt", "none of the formats"), ("output/model.pap", "no folder")):

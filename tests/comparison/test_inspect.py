@@ -54,7 +54,7 @@ def test_an_architecture_without_a_family(show):
 def test_tensors_of_one_kind_share_a_line(show):
     text = show(VECTORS / "pap-native/source")
     line = next(line for line in text.splitlines() if "blocks.*.moe.experts.*.w1.weight" in line)
-    assert line.endswith("x72")
+    assert line.endswith("72 tensors")
     assert "blocks.10.moe.experts.11.w1.weight" in show(VECTORS / "pap-native/source", "--all")
 
 
@@ -74,6 +74,7 @@ def test_a_file_is_known_by_its_content(tmp_path, show, target, kind, encoding):
     assert (found["format"], found["size"]) == (kind, path.stat().st_size)
     assert encoding in found["encodings"]
     assert f"{found['tokens']:,}" in show(path)
+    assert "99999" not in show(path)  # a float32 is shown as it was meant
 
 
 def test_the_other_outputs(tmp_path, show):
@@ -82,6 +83,8 @@ def test_the_other_outputs(tmp_path, show):
     paths.append(build(tmp_path, "experts", source=VECTORS / "experts/source"))
     kinds = [show(path).splitlines()[0].rpartition(": ")[2] for path in paths]
     assert kinds == ["ncnn", "ncnn", "ncnn tokenizer", "checkpoint", "experts"]
+    on_disk = sum(path.stat().st_size for path in paths[-1].rglob("*") if path.is_file())
+    assert show(paths[-1], "--json")["size"] == on_disk
 
 
 def test_a_pickle_and_an_adapter(tmp_path, show):

@@ -55,32 +55,37 @@ def _lines(changes: Mapping[str, Any], most: int) -> Iterator[str]:
     retyped = [(row["name"], _arrow(*row["encodings"])) for row in changes["retyped"]]
     yield from section("Same values in another type", retyped)
     settings = [(row["name"], _arrow(*map(brief, row["values"]))) for row in changes["settings"]]
-    yield from section("Settings", settings)
+    yield from section("Configuration", settings)
     yield from section("Other differences in", [(name,) for name in changes["files"]])
+    yield from _verdict(changes)
+
+
+def _verdict(changes: Mapping[str, Any]) -> Iterator[str]:
+    kinds = ("changed", "retyped", "added", "removed")
+    counts = [f"{len(changes[kind]):,} {kind}" for kind in kinds if changes[kind]]
+    if counts or changes["unchanged"]:
+        counts.append(f"{changes['unchanged']:,} unchanged")
+        share = changes["relative_change"]
+        overall = f" Overall change: {_percent(share)}." if share else ""
+        yield f"Tensors: {', '.join(counts)}.{overall}"
     if tokens := changes["tokens"]:
         yield (
-            f"Tokens: {tokens['differing']:,} of {_arrow(*map('{:,}'.format, tokens['counts']))} "
-            f"differ, the first at id {tokens['first_id']}."
+            f"Tokens: {_arrow(*map('{:,}'.format, tokens['counts']))}. "
+            f"{tokens['differing']:,} differ, the first at id {tokens['first_id']}."
         )
-    if changes["renumbered"]:
-        yield "The tokens are the same under other ids, so their rows are compared by token."
-    counts = [
-        f"{len(changes[kind]):,} {kind}"
-        for kind in ("changed", "retyped", "added", "removed")
-        if changes[kind]
-    ]
-    overall = f" Overall change: {_percent(changes['relative_change'])}."
-    yield (
-        f"{'Same' if changes['same'] else 'Different'}. Tensors: "
-        + ", ".join([*counts, f"{changes['unchanged']:,} unchanged."])
-        + (overall if changes["relative_change"] else "")
-    )
+    elif changes["renumbered"]:
+        yield "Tokens: the same under other ids, so their rows are compared by token."
+    elif changes["tokens_compared"]:
+        yield f"Tokens: {changes['tokens_compared']:,} unchanged."
+    alike = len(set(changes["formats"])) == 1
+    caveat = "" if alike else " The formats differ, so their configurations are not compared."
+    yield ("Same." if changes["same"] else "Different.") + caveat
 
 
 def _changed(row: Mapping[str, Any]) -> tuple[str, ...]:
     start = row["name"], _arrow(*row["encodings"])
     if row["values"] is None:
-        return *start, f"shape {_arrow(*(str(list(shape)) for shape in row['shapes']))}", "", ""
+        return *start, "", "", f"shape {_arrow(*(str(list(shape)) for shape in row['shapes']))}"
     return (
         *start,
         _percent(row["relative_change"]),

@@ -42,7 +42,7 @@ def _lines(label: str, summary: Mapping[str, Any], *, every: bool) -> Iterator[s
     yield f"{label}: {summary['format']}"
     yield from table(list(_facts(summary)))
     sections: dict[str, Sequence[Sequence[str]]] = {
-        "Settings": [(key, brief(value)) for key, value in summary["metadata"].items()],
+        "Configuration": [(key, brief(value)) for key, value in summary["metadata"].items()],
         "Tensors": _tensor_rows(summary["tensors"], every=every),
     }
     for title, rows in sections.items():
@@ -54,7 +54,7 @@ def _lines(label: str, summary: Mapping[str, Any], *, every: bool) -> Iterator[s
 
 
 def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "size", human_size(summary.get("size", summary["tensor_bytes"]))
+    yield "size", human_size(summary["size"])
     if summary["tensors"]:
         yield "tensors", f"{len(summary['tensors']):,}, with {summary['elements']:,} elements"
     for encoding, sums in summary["encodings"].items():
@@ -80,8 +80,8 @@ def _tensor_rows(tensors: Sequence[Mapping[str, Any]], *, every: bool) -> list[t
     counts, rows = Counter(kinds), {}
     for tensor, kind in zip(tensors, kinds, strict=True):
         if kind not in rows:
-            name, times = (
-                (tensor["name"], "") if counts[kind] == 1 else (kind[0], f"x{counts[kind]}")
-            )
-            rows[kind] = name, kind[1], str(list(kind[2])), times
+            pattern, encoding, shape = kind
+            alone = counts[kind] == 1
+            number = "" if alone else f"{counts[kind]:,} tensors"
+            rows[kind] = tensor["name"] if alone else pattern, encoding, str(list(shape)), number
     return list(rows.values())

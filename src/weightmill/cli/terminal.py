@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 LONGEST_VALUE = 100
 
 
@@ -22,6 +24,8 @@ def print_json(document: Mapping[str, Any]) -> None:
 
 
 def brief(value: object) -> str:
+    if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
+        return str(np.float32(value))  # 1e-05, where a file holds it as 9.999999747378752e-06
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}..."
 

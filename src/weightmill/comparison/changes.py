@@ -11,6 +11,7 @@ from weightmill.checkpoints.hub import download
 from weightmill.checkpoints.names import CONFIG, INDEX_SUFFIX
 from weightmill.comparison.operands import open_operand
 from weightmill.comparison.sides import Side, in_order_of, sides
+from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Weight
 from weightmill.progress import Progress
 from weightmill.verification.difference import Difference, difference
@@ -26,6 +27,11 @@ def compare(first: str, second: str, pins: Path) -> dict[str, Any]:
         if isinstance(operand, Checkpoint) and operand.hub and a.weights:
             download(operand.hub, operand.remote.values())
     alike = a.format == b.format
+    if not (alike or a.weights or b.weights or (a.tokens and b.tokens)):
+        raise WeightmillError(
+            f"{first} ({a.format}) and {second} ({b.format}) have neither tensors nor tokens to "
+            "compare. Compare each with the checkpoint that it was built from."
+        )
     renumbered = None if alike else in_order_of(a, b)
     b = renumbered or b
     changed, retyped, total = _tensors(a, b)
@@ -49,6 +55,7 @@ def compare(first: str, second: str, pins: Path) -> dict[str, Any]:
         "formats": [a.format, b.format],
         "unchanged": shared - len(changed) - len(found["retyped"]),
         "relative_change": total.relative,
+        "tokens_compared": min(len(a.tokens), len(b.tokens)),
         "renumbered": renumbered is not None,
         **found,
     }

@@ -41,6 +41,11 @@ def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, A
         summary["targets"] = possible_targets(sources, sources.settings)
     if os.path.isfile(located):
         summary["size"] = os.path.getsize(located)
+    elif summary["format"] == "experts":  # each layout holds the tensors once more
+        files = (path for path in Path(located).rglob("*") if path.is_file())
+        summary["size"] = sum(path.stat().st_size for path in files)
+    else:
+        summary["size"] = summary["tensor_bytes"]
     return summary
 
 
