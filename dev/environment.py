@@ -42,15 +42,12 @@ def install(extras: list[str]) -> None:
     # An isolated build would fetch a setuptools that the lock file does not govern.
     run("installing setuptools", *pip, "setuptools")
     run(
-        f"installing {project}, which takes a few minutes",
+        "installing the locked packages",
         *pip,
         "--no-build-isolation",
         "-e",
         project,
     )
-    # pip does this for an ordinary install. Without it, a job that may not write bytecode
-    # compiles the package afresh.
-    subprocess.run([PYTHON, "-m", "compileall", "-qq", ROOT / "src"], stdout=sys.stderr)
 
 
 def update_packages(extras: list[str]) -> None:
@@ -78,6 +75,12 @@ def update_kernels() -> None:
         run("compiling the kernels", PYTHON, "setup.py", "-q", "build_ext", "--inplace")
 
 
+def update_bytecode() -> None:
+    # Where Python may not write bytecode itself, every job would compile the package afresh.
+    if sys.dont_write_bytecode:
+        subprocess.run([PYTHON, "-m", "compileall", "-qq", "src", "scripts"], cwd=ROOT)
+
+
 def main() -> None:
     # Not in .venv, which may be cleared while the lock is held. NFS locks only writable files.
     MUTEX.parent.mkdir(exist_ok=True)
@@ -89,6 +92,7 @@ def main() -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
         update_packages(sys.argv[1:])
         update_kernels()
+        update_bytecode()
 
 
 if __name__ == "__main__":

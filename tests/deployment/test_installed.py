@@ -1,0 +1,85 @@
+"""The package, installed outside the checkout with none of its extras."""
+
+import json
+import sys
+import zipfile
+
+import pytest
+import torch
+from installs import copy_project, install, kernels_of
+from support import ROOT, VECTORS, require, run, sha256
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the source archive, so that what the archive lacks is missed."""
+    project = copy_project(tmp_path_factory.mktemp("project"))
+    # -P, because the working folder has a file named build.
+    run([sys.executable, "-P", "-m", "build", "--no-isolation"], cwd=project)
+    (found,) = (project / "dist").glob("*.whl")
+    return found
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    return install(tmp_path_factory.mktemp("wheel") / "my venv", wheel)
+
+
+def build_with(program, folder, *arguments, check=True):
+    return run([program, "build", "-j8", *arguments], cwd=folder, check=check)
+
+
+def test_the_wheel_carries_the_workflow_and_the_example(wheel):
+    packed = set(zipfile.ZipFile(wheel).namelist())
+    folders = ["rules", "scripts", "config", "envs", "profiles/default", "profiles/slurm"]
+    files = [ROOT / "Snakefile", *(file for name in folders for file in (ROOT / name).glob("*.*"))]
+    wanted = {f"weightmill/workflow/{file.relative_to(ROOT)}" for file in files}
+    wanted |= {f"weightmill/example/{name}" for name in ("config.json", "model.safetensors")}
+    assert wanted - packed == set()
+    assert {name.split("/")[0].split("-")[0] for name in packed} == {"weightmill"}
+
+
+def test_a_wheel_builds_and_runs_the_example(installed, tmp_path, example_sha256):
+    build_with(installed, tmp_path, "output/model.pap")
+    assert sha256(tmp_path / "output/model.pap") == example_sha256
+    assert kernels_of(installed.with_name("python")) == "c"
+    said = run([installed, "run", "output/model.pap", "--prompt", "The", "-n", "8"], cwd=tmp_path)
+    assert len(said.text.split()) > 1
+
+
+def test_without_torch_a_pickle_gets_the_install_command(installed, tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    (source / "config.json").write_bytes((VECTORS / "llama-gqa/source/config.json").read_bytes())
+    torch.save({"model.norm.weight": torch.ones(4)}, source / "pytorch_model.bin")
+    arguments = ["output/model.pap", "--config", "source=source"]
+    result = build_with(installed, tmp_path, *arguments, check=False)
+    assert result.returncode != 0
+    assert "pip install torch==2.13.0" in result.text
+    assert "Traceback" not in result.text
+
+
+def test_without_torch_verification_is_incomplete_and_says_what_to_install(installed, tmp_path):
+    build_with(installed, tmp_path, "output/model.pap.verify.json")
+    evidence = (tmp_path / "output/model.pap.verify.json").read_text()
+    assert json.loads(evidence)["passed"]
+    assert not json.loads(evidence)["complete"]
+    assert "pip install torch==2.13.0" in evidence
+
+
+def test_a_git_url_installs_without_a_compiler_and_gives_the_same_bytes(tmp_path, example_sha256):
+    project = copy_project(tmp_path / "project")
+    git = [require("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "The work tree"]):
+        run([*git, *step], cwd=project)
+    no_compiler = {"CC": str(tmp_path / "no-such-compiler")}
+    program = install(tmp_path / "venv", f"git+{project.as_uri()}", no_compiler)
+    assert kernels_of(program.with_name("python")) == "numpy"
+
+    folder = tmp_path / "work"
+    folder.mkdir()
+    result = build_with(program, folder, "output/model.pap")
+    assert sha256(folder / "output/model.pap") == example_sha256
+    assert result.text.count("The C extension is not built") == 1
