@@ -55,6 +55,15 @@ class Runner:
 
     def feed(self, ids: Sequence[int]) -> Array:
         """The logits after each of these tokens, which follow those fed since the last reset."""
+        return self._logits(self._states(ids))
+
+    def advance(self, ids: Sequence[int]) -> Array:
+        """The last row of what `feed` would give, without the work and memory of the others."""
+        return self._logits(self._states(ids)[-1:])
+
+    # A sigmoid may overflow on its way to 0, and damaged weights show as NaN in the logits.
+    @np.errstate(all="ignore")
+    def _states(self, ids: Sequence[int]) -> Array:
         size = self._config.vocab_size
         if self._position + len(ids) > self.context:
             raise WeightmillError(
@@ -63,11 +72,16 @@ class Runner:
         for number in ids:
             if not 0 <= number < size:
                 raise WeightmillError(f"The model has {size} tokens, and none has id {number}.")
-        logits = np.empty((len(ids), size), np.float32)
-        # A sigmoid may overflow on its way to 0, and damaged weights show as NaN in the logits.
-        with np.errstate(all="ignore"):
-            for start in range(0, len(ids), BATCH):
-                logits[start : start + BATCH] = self._forward(ids[start : start + BATCH])
+        states = np.empty((len(ids), self._config.d_model), np.float32)
+        for start in range(0, len(ids), BATCH):
+            states[start : start + BATCH] = self._forward(ids[start : start + BATCH])
+        return states
+
+    @np.errstate(all="ignore")
+    def _logits(self, states: Array) -> Array:
+        head = "wte" if self._config.tied else "lm_head"
+        logits = self._weights.apply(head, self._norm("norm_final", states))
+        logits /= self._config.logits_divisor
         return logits
 
     def _forward(self, ids: Sequence[int]) -> Array:
@@ -86,8 +100,7 @@ class Runner:
             else:
                 x += self._feed_forward(f"l{layer}.ffn", h) * config.residual_multiplier
         self._position += len(ids)
-        head = "wte" if config.tied else "lm_head"
-        return weights.apply(head, self._norm("norm_final", x)) / config.logits_divisor
+        return x
 
     def _norm(self, name: str, x: Array) -> Array:
         if self._config.norm == "rms":

@@ -27,7 +27,7 @@ RUN_BY = {
 
 @dataclass(frozen=True)
 class TextModel:
-    feed: Callable[[Sequence[int]], Array]
+    feed: Callable[[Sequence[int]], Array]  # logits, of which only the last row is read
     context: int
     encode: Callable[[str], list[int]]
     decode: Callable[[Sequence[int]], str]
@@ -56,8 +56,8 @@ def _load_pap(path: Path) -> TextModel:
         # A prompt is the start of a text, so it does not get the token that ends one.
         return codec.encode(text)[: -1 if vocabulary.add_eos else None]
 
-    start = vocabulary.special.get("bos")
-    return TextModel(runner.feed, runner.context, encode, codec.decode, vocabulary.stop_ids, start)
+    stop_ids, start_id = vocabulary.stop_ids, vocabulary.special.get("bos")
+    return TextModel(runner.advance, runner.context, encode, codec.decode, stop_ids, start_id)
 
 
 def _load_ncnn(path: Path) -> TextModel:

@@ -9,29 +9,25 @@ from weightmill.kernels.cast import cast
 from weightmill.recipes.tensor import Tensor
 from weightmill.recipes.views import Transposed
 
-KEPT_BYTES = 2 << 30
+# Decoding a matrix a chunk at a time, in the processor's cache, takes at most about twice as long as
+# reading a float32 copy from memory. So only small models are worth keeping.
+KEPT_BYTES = 64 << 20
 
 
 def _widened(values: Array) -> Array:
     return cast(values, NUMPY["F32"], check=False)
 
 
-def _is_expert(name: str) -> bool:
-    return ".moe.exp" in name
-
-
 class Weights:
     """A matrix is decoded when it is first used, and kept while there is room.
 
     Nothing is evicted: layers are used in a cycle, so whatever went would be the next one needed.
-    Experts get only the room that the matrices which every token uses leave over.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], room: int) -> None:
         self._tensors = tensors
         self._kept: dict[str, Array] = {}
-        dense = sum(4 * tensor.size for name, tensor in tensors.items() if not _is_expert(name))
-        self._room = {False: min(room, dense), True: max(0, room - dense)}
+        self._room = room
 
     def vector(self, name: str) -> Array:
         if name not in self._kept:
@@ -52,8 +48,8 @@ class Weights:
         matrix = self._tensors[name]
         # A matrix that is stored (in, out) is used as it lies, and never transposed in memory.
         stored = matrix.source if isinstance(matrix, Transposed) else matrix
-        if name not in self._kept and self._room[_is_expert(name)] >= 4 * matrix.size:
-            self._room[_is_expert(name)] -= 4 * matrix.size
+        if name not in self._kept and self._room >= 4 * matrix.size:
+            self._room -= 4 * matrix.size
             self._kept[name] = _widened(stored.read(range(stored.rows), range(stored.cols)))
         chunks = [self._kept[name]] if name in self._kept else map(_widened, stored.chunks())
         y, start = np.zeros((len(x), matrix.rows), np.float32), 0
