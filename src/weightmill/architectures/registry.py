@@ -14,7 +14,7 @@ from weightmill.architectures.model import Decoder, DecoderConfig
 from weightmill.architectures.tying import Tie, settle_tie
 from weightmill.checkpoints.checkpoint import Checkpoint
 from weightmill.checkpoints.mtp import declared_mtp_layers, mtp_prefixes
-from weightmill.errors import Problems, WrongTarget, warn
+from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.recipes.tensor import Tensor
 from weightmill.tokenizers.load import read_vocabulary
 
@@ -52,9 +52,26 @@ def read_config(checkpoint: Checkpoint) -> DecoderConfig:
     return replace(config, sliding_windows=windows if any(windows) else ())
 
 
+def check_small_files(checkpoint: Checkpoint, problems: Problems) -> None:
+    """Gather the faults of the config and of the tokenizer, so that neither hides the other's."""
+    with problems.gathering():
+        read_config(checkpoint)
+    if type(rows := checkpoint.config.get("vocab_size")) is int and rows > 0:
+        with problems.gathering():
+            read_vocabulary(checkpoint, rows)
+
+
 def read_decoder(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Decoder:
     """`tensors` are the checkpoint's, with FP8 widened and any adapter merged."""
-    family, config, problems = family_of(checkpoint), read_config(checkpoint), Problems()
+    family, problems = family_of(checkpoint), Problems()
+    try:
+        config = read_config(checkpoint)
+    except WrongTarget:
+        raise
+    except WeightmillError:
+        check_small_files(checkpoint, problems)
+        problems.raise_if_any()
+        raise
     tensors = _without_mtp(checkpoint, tensors)
     tie = settle_tie(family, tensors, checkpoint.tensors) if config.tied else Tie(False, tensors)
     config = replace(config, tied=tie.tied)
