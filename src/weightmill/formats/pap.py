@@ -22,7 +22,8 @@ from weightmill.formats.pap_header import (
     mask_of,
     sized,
 )
-from weightmill.formats.pap_metadata import canonical_json, model_metadata
+from weightmill.formats.pap_json import canonical_json
+from weightmill.formats.pap_metadata import model_metadata
 from weightmill.formats.pap_native import model_misfits, renumbering, tokenizer_misfit
 from weightmill.formats.pap_tokenizer import (
     tokenizer_metadata,
@@ -50,10 +51,6 @@ class Front(NamedTuple):
 
 
 def describe(sources: Sources, settings: Settings) -> Layout:
-    if settings.dtype not in DTYPES:
-        raise WeightmillError(
-            f"model.pap has no dtype {settings.dtype}. Use f32, f16 or q8, or build model.gguf."
-        )
     model = sources.decoder()
     if sources.source.pap is not None:
         file = parse(sources.source.pap)

@@ -1,6 +1,5 @@
 """What version 2 of .pap says about the model beyond its header."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -30,13 +29,6 @@ SCALINGS: Mapping[str, tuple[str, ...]] = {
         "attention_factor",
     ),
 }
-
-
-def canonical_json(value: Any) -> bytes:
-    text = json.dumps(
-        value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False
-    )
-    return text.encode()
 
 
 def model_metadata(config: DecoderConfig) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from weightmill.architectures.fields import Fields
 from weightmill.checkpoints.files import is_unicode, parse_object
 from weightmill.errors import WeightmillError
 from weightmill.formats.pap_header import U32, sized
-from weightmill.formats.pap_metadata import canonical_json
+from weightmill.formats.pap_json import canonical_json
 from weightmill.tokenizers.byte_level import ALPHABET, from_bytes
 from weightmill.tokenizers.declarations import well_formed
 from weightmill.tokenizers.pieces import parse_model
