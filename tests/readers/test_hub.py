@@ -1,5 +1,6 @@
 """Hub sources, against a stand-in on the loopback interface."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from checkpoint_forms import save_shards
 from mock_hub import serving
 
 from weightmill.checkpoints.adapter import base_of, is_adapter
-from weightmill.checkpoints.hub import download, forget, hub_cache
+from weightmill.checkpoints.hub import download, hub_cache
 from weightmill.checkpoints.open import open_checkpoint
 from weightmill.errors import WeightmillError
 
@@ -85,15 +86,27 @@ def test_opening_again_needs_no_request_nor_the_library(hub, open_hub, tmp_path,
     assert not hub.requests
 
 
-def test_the_revision_stays_pinned_until_it_is_forgotten(hub, open_hub, files, tmp_path):
-    open_hub()
+def test_the_revision_stays_pinned_while_its_pin_stands(hub, open_hub, files):
+    (pin,) = open_hub().watched
     (files / "config.json").write_text('{"newer": true}')
     newer = hub.publish(REPO, files)
     shutil.rmtree(hub_cache())
     assert (open_hub().hub.commit, open_hub().config) == (hub.commit, {})
-    forget(REPO, "main", tmp_path / "pins")
+    pin.unlink()
     assert (open_hub().hub.commit, open_hub().config) == (newer, {"newer": True})
     assert open_hub(revision=hub.commit).config == {}
+
+
+def test_pins_are_open_to_whoever_may_use_their_folder(hub, open_hub, tmp_path):
+    (tmp_path / "pins").mkdir()
+    (tmp_path / "pins").chmod(0o775)
+    umask = os.umask(0o077)
+    try:
+        open_hub()
+    finally:
+        os.umask(umask)
+    modes = {(p.is_dir(), p.stat().st_mode & 0o777) for p in (tmp_path / "pins").rglob("*")}
+    assert modes == {(True, 0o775), (False, 0o444)}
 
 
 def test_a_branch_with_a_slash(hub, open_hub, files):

@@ -262,6 +262,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
     [
         (lambda state: state.pop(f"{Q}.lora_B.weight"), "lacks the lora_B of .*0.self_attn.q_proj"),
         (lambda state: state.clear(), "nothing to merge"),
+        ({f"{Q}.lora_A.weight": (0,), f"{Q}.lora_B.weight": (0,)}, "empty factors.*ZeRO-3"),
         ({f"{Q}.lora_magnitude_vector": (64,)}, "lora_magnitude_vector"),
         ({f"{Q}.lora_A.weight": (4, 32)}, r"q_proj.weight, \[4, 32\]"),
         ({"base_model.model.score.weight": (2, 64)}, "score.weight, which the source lacks"),

@@ -172,7 +172,7 @@ def _add_product(base: Tensor, factors: Factors, lora: LoraConfig, flipped: bool
     flipped = flipped or factors.is_embedding
     # A convolution's A has the kernel's axes after its own, and its B has a kernel of one.
     shape = (b.shape[0], *a.shape[1:])
-    if base.shape != (shape[::-1] if flipped else shape) or b.size != shape[0] * rank or not a.size:
+    if base.shape != (shape[::-1] if flipped else shape) or b.size != shape[0] * rank:
         raise WeightmillError(
             f"The adapter's factors for {base.name}, {list(a.shape)} and {list(b.shape)}, don't "
             f"fit its shape {list(base.shape)}. {_CHECK_BASE}"

@@ -41,7 +41,12 @@ def sort_tensors(adapter: Checkpoint) -> AdapterTensors:
     for full_name, tensor in adapter.tensors.items():
         name = full_name.removeprefix("base_model.model.")
         match = _FACTOR.fullmatch(name)
-        if match and tensor.dtype in FLOATS and not (match["bias"] and match["factor"] == "A"):
+        if match and not tensor.size:
+            problems.add(
+                f"{adapter.label} holds empty factors, as a save under DeepSpeed ZeRO-3 or FSDP "
+                "leaves them. Gather the parameters, and save it again."
+            )
+        elif match and tensor.dtype in FLOATS and not (match["bias"] and match["factor"] == "A"):
             group = groups.setdefault((match["module"], bool(match["embedding"])), {})
             group["bias" if match["bias"] else match["factor"]] = tensor
         elif ".lora_" in name:
@@ -60,7 +65,7 @@ def sort_tensors(adapter: Checkpoint) -> AdapterTensors:
         else:
             lacking = "lora_B" if "A" in group else "lora_A"
             problems.add(f"{adapter.label} lacks the {lacking} of {module}. Save it again.")
-    if not groups:
+    if not groups and not problems.found:
         problems.add(
             f"{adapter.label} holds no lora_A and lora_B tensors, so there is nothing to merge. "
             "Save it again with PEFT's save_pretrained()."

@@ -8,7 +8,7 @@ from pathlib import Path
 from weightmill.checkpoints.checkpoint import HubOrigin
 from weightmill.checkpoints.hub_errors import Unreachable, explaining
 from weightmill.checkpoints.names import CONFIG, is_inside
-from weightmill.checkpoints.pins import COMMIT, Pin, pin_path, read_pin, repo_folder, write_pin
+from weightmill.checkpoints.pins import COMMIT, Pin, read_pin, repo_folder, write_pin
 from weightmill.errors import WeightmillError, warn
 
 PARALLEL_REQUESTS = 8
@@ -52,7 +52,7 @@ def resolve(repo: str, revision: str, pins: Path) -> Pin:
     pin = read_pin(repo, revision, pins)
     if pin is None:
         try:
-            pin = _ask_hub(repo, revision)
+            pin = ask_hub(repo, revision)
         except Unreachable:
             pin = _from_hub_cache(repo, revision)
             if pin is None:
@@ -63,11 +63,6 @@ def resolve(repo: str, revision: str, pins: Path) -> Pin:
             )
         write_pin(repo, revision, pins, pin)
     return pin
-
-
-def forget(repo: str, revision: str, pins: Path) -> None:
-    """Make the next build resolve the revision afresh."""
-    pin_path(repo, revision, pins).unlink(missing_ok=True)
 
 
 def download(origin: HubOrigin, filenames: Iterable[str]) -> None:
@@ -93,7 +88,8 @@ def download(origin: HubOrigin, filenames: Iterable[str]) -> None:
         list(pool.map(fetch, missing))
 
 
-def _ask_hub(repo: str, revision: str) -> Pin:
+def ask_hub(repo: str, revision: str) -> Pin:
+    """The commit that the revision names now, whatever is pinned."""
     from huggingface_hub import HfApi, constants
 
     with explaining(repo, revision):

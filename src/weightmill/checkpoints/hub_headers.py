@@ -27,14 +27,16 @@ class _NoRanges(WeightmillError):
 
 
 class _RemoteFile(io.RawIOBase):
-    """A file on the hub. What has been read of it is kept in `record`, for the next time."""
+    """A file on the hub. What has been read of it is kept with the pins, for the next time."""
 
-    def __init__(self, origin: HubOrigin, filename: str, record: Path) -> None:
-        self.origin, self.filename, self.record = origin, filename, record
+    def __init__(self, origin: HubOrigin, filename: str, pins: Path) -> None:
+        self.origin, self.filename, self.pins = origin, filename, pins
+        folder = pins / repo_folder(origin.repo) / origin.commit
+        self.record = folder / f"{quote(filename, safe='')}.json"
         self.position, self.size, self.is_recorded = 0, 0, False
         self.ranges: dict[str, bytes] = {}
         with suppress(WeightmillError, KeyError, TypeError, ValueError, AttributeError, zlib.error):
-            saved = read_json(record)
+            saved = read_json(self.record)
             # zlib's checksum keeps a damaged record from being believed.
             ranges = {k: zlib.decompress(base64.b64decode(v)) for k, v in saved["ranges"].items()}
             self.size, self.ranges, self.is_recorded = int(saved["size"]), ranges, True
@@ -45,7 +47,7 @@ class _RemoteFile(io.RawIOBase):
             ranges = {
                 k: base64.b64encode(zlib.compress(v)).decode() for k, v in self.ranges.items()
             }
-            write_json(self.record, {"size": self.size, "ranges": ranges})
+            write_json(self.pins, self.record, {"size": self.size, "ranges": ranges})
 
     def readable(self) -> bool:
         return True
@@ -114,9 +116,8 @@ def read_hub_shards(
 
 def _read_remote(origin: HubOrigin, pins: Path, name: str) -> Header | None:
     """None if the shard had to be downloaded whole."""
-    record = pins / repo_folder(origin.repo) / origin.commit / f"{quote(name, safe='')}.json"
     try:
-        remote = _RemoteFile(origin, name, record)
+        remote = _RemoteFile(origin, name, pins)
         file = io.BufferedReader(remote, _READ_AHEAD)
         label, path = f"{name} of {origin.repo}", str(snapshot(origin) / name)
         header = read_shard(file, remote.size, label, path)

@@ -45,24 +45,27 @@ def assign(
 
     A tensor that the index omits is kept. Of two copies, the index says which one counts.
     """
-    owners = {name: shard for name, shard in index.items() if shard in headers}
-    for name, shard in owners.items():
-        if name not in headers[shard]:
+    tensors: dict[str, Tensor] = {}
+    for name, shard in index.items():
+        if (header := headers.get(shard)) is None:
+            continue
+        if (tensor := header.get(name)) is not None:
+            tensors[name] = tensor
+        else:
             problems.add(
                 f"{name} is missing from {shard}, where the index places it. The shards and the "
                 "index are not of the same save: download or copy them again."
             )
+    unlisted: dict[str, str] = {}
+    shards = {}
     for shard, header in headers.items():
-        for name in sorted(header.keys() - index.keys()):
-            if owners.setdefault(name, shard) != shard:
+        shards[shard] = tuple([name for name in header if index.get(name, shard) == shard])
+        for name in [name for name in header if name not in index]:
+            tensors[name] = header[name]
+            if unlisted.setdefault(name, shard) != shard:
                 problems.add(
-                    f"{name} is in both {owners[name]} and {shard}. Add the one that counts to "
+                    f"{name} is in both {unlisted[name]} and {shard}. Add the one that counts to "
                     "the index."
                 )
     problems.raise_if_any()
-    tensors = {name: headers[owners[name]][name] for name in sorted(owners)}
-    shards = {
-        shard: tuple(name for name in header if owners.get(name) == shard)
-        for shard, header in headers.items()
-    }
-    return tensors, shards
+    return {name: tensors[name] for name in sorted(tensors)}, shards

@@ -11,6 +11,8 @@ from urllib.parse import quote
 from weightmill.checkpoints.files import read_json
 from weightmill.checkpoints.names import is_inside
 from weightmill.errors import WeightmillError
+from weightmill.store.atomic import write_bytes
+from weightmill.store.cache import Cache
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -47,21 +49,15 @@ def read_pin(repo: str, revision: str, pins: Path) -> Pin | None:
 
 
 def write_pin(repo: str, revision: str, pins: Path, pin: Pin) -> None:
-    write_json(pin_path(repo, revision, pins), {"commit": pin.commit, "files": pin.files})
+    write_json(pins, pin_path(repo, revision, pins), {"commit": pin.commit, "files": pin.files})
 
 
-def write_json(path: Path, document: dict[str, Any]) -> None:
-    """The file appears whole or not at all."""
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+def write_json(pins: Path, path: Path, document: dict[str, Any]) -> None:
+    """A file under `pins`, open to the same users as that folder whatever our umask."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(temporary, "w", encoding="utf-8") as file:
-                json.dump(document, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        cache = Cache(pins)
+        for folder in reversed(path.relative_to(pins).parents):
+            cache.folder(str(folder))
+        write_bytes(path, json.dumps(document, indent=1).encode(), cache.file_mode)
     except OSError as error:
         raise WeightmillError(f"{path} cannot be written: {error.strerror}.") from None
