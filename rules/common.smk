@@ -1,10 +1,11 @@
-"""What ties the rules to weightmill.dag: patterns, input functions and Snakemake's own settings."""
+# What ties the rules to weightmill.dag: patterns, input functions and Snakemake's own settings.
 
 import os
 import re
 import sys
 from pathlib import Path
 
+from snakemake.io import IOFile
 from snakemake.persistence import PersistenceBase
 
 from weightmill.configuration import CONFIG
@@ -21,7 +22,7 @@ JOBS = f"{workspace.RUNS}/{{run}}/{{model}}/{{target}}"
 LOGS = f"{workspace.STATE}/logs/_{{folder}}"
 FILE_TARGETS = "|".join(re.escape(t.name) for t in TARGETS.values() if not t.is_folder)
 FOLDER_TARGETS = "|".join(t.name for t in TARGETS.values() if t.is_folder)
-AFTER_PUBLISHING = {"all", "sheet", "summarize", "verify_output", "ask"}
+AFTER_PUBLISHING = {"all", "sheet", "summarize", "verify_output"}
 
 # An `update` output is not deleted before its job, which is why we use the flag. But Snakemake
 # would copy the whole model aside and back, and `publish` already replaces it in one rename.
@@ -55,7 +56,8 @@ def orders():
         executes=not (is_looking_back() or workflow.dryrun or workflow.touch),
         forces=is_forced,
         uses_conda=uses_conda(),
-        forget=workflow.persistence.cleanup_metadata,
+        remake=(lambda path: None) if is_looking_back() else workflow.dag.forcefiles.add,
+        forget=lambda path: workflow.persistence.cleanup_metadata(IOFile(path)),
     )
 
 
@@ -99,7 +101,11 @@ def job(script, name=None, in_own_environment=True):
 
     def command(wildcards):
         python = "python" if in_own_environment and uses_conda() else sys.executable
-        return [python, f"{workflow.basedir}/scripts/{script}.py", jobs_of(wildcards, name)]
+        return [
+            python,
+            f"{workflow.basedir}/scripts/{script}.py",
+            jobs_of(wildcards, name),
+        ]
 
     return command
 
@@ -108,7 +114,9 @@ def default_targets(wildcards):
     if is_reporting():
         paths = history.published()
     else:
-        paths = [RUN.models.main.folder + name for name in RUN.models.main.settings.targets]
+        paths = [
+            RUN.models.main.folder + name for name in RUN.models.main.settings.targets
+        ]
     return without_braces(paths)
 
 
@@ -127,7 +135,9 @@ def without_braces(paths):
 
 def downloaded(wildcards):
     found = needs.findings(checkpoints.check_source.get(**wildcards).output.findings)
-    return [f"{JOBS}/{'download_weights' if found['download'] else 'check_source'}.done"]
+    return [
+        f"{JOBS}/{'download_weights' if found['download'] else 'check_source'}.done"
+    ]
 
 
 def hashed(wildcards):
@@ -150,27 +160,26 @@ def last_step(wildcards):
     markers = history.last_step(folder, target)
     if not is_reporting():
         return markers or RUN.last_step(folder, target)
-    return markers + [for_report(page, folder + target) for page in history.pages(folder, target)]
+    return markers + [
+        for_report(page, folder + target) for page in history.pages(folder, target)
+    ]
 
 
 def for_report(page, output):
     category = output.replace("{", "(").replace("}", ")")
-    return report(str(page), category=category, labels={"page": page.stem.replace("_", " ")})
+    return report(
+        str(page), category=category, labels={"page": page.stem.replace("_", " ")}
+    )
 
 
 def verified(wildcards):
-    outputs = [ancient(f"{{folder}}{name}") for name in verified_with(wildcards.target)]
-    if RUN and not is_looking_back() and RUN.needs_verdict(wildcards.folder, wildcards.target):
-        return [*outputs, f"{jobs_of(wildcards)}/ask.done"]
-    return outputs
+    if RUN and not is_looking_back():
+        RUN.needs_verdict(wildcards.folder, wildcards.target)
+    return [ancient(f"{{folder}}{name}") for name in verified_with(wildcards.target)]
 
 
 def summarized(wildcards):
-    paths, is_stale = RUN.sheet(wildcards.folder)
-    outputs = [ancient(f"{{folder}}{path}") for path in paths]
-    if is_stale and not is_looking_back():
-        return [*outputs, f"{jobs_of(wildcards, SUMMARY)}/ask.done"]
-    return outputs
+    return [ancient(f"{{folder}}{path}") for path in RUN.sheet(wildcards.folder)]
 
 
 def verification_environment(wildcards):

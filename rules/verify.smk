@@ -17,14 +17,3 @@ rule verify_output:
         job=job("verify_output", in_own_environment=False),
     shell:
         "{params.job:q} {log:q} {threads}"
-
-
-rule ask:
-    """A new marker, by which a stale verdict or summary is made again whatever its timestamp."""
-    output:
-        touch(f"{JOBS}/ask.done"),
-    log:
-        f"{JOBS}/ask.log",
-    wildcard_constraints:
-        target="[^/]+",
-    localrule: True

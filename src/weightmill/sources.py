@@ -75,7 +75,11 @@ class Sources:
         try:
             source = self.source
         except DamagedShards as damaged:
-            _report_with_small_files(damaged)
+            from weightmill.architectures.registry import check_small_files
+
+            if damaged.small_files.config:  # an adapter has none
+                check_small_files(damaged.small_files, damaged.problems)
+                damaged.problems.raise_if_any()
             raise
         if source.pap is None:
             from weightmill.architectures.registry import read_decoder
@@ -109,17 +113,6 @@ class Sources:
         if role not in self.opened or len(checkpoint.shards) > len(self.opened[role].shards):
             self.opened[role] = checkpoint
         return checkpoint
-
-
-def _report_with_small_files(damaged: DamagedShards) -> None:
-    """One run tells of a bad config or tokenizer too."""
-    from weightmill.architectures.registry import read_config
-    from weightmill.tokenizers.load import read_vocabulary
-
-    if damaged.small_files.config:  # an adapter has none
-        with damaged.problems.gathering():
-            read_vocabulary(damaged.small_files, read_config(damaged.small_files).vocab_size)
-        damaged.problems.raise_if_any()
 
 
 def _with_context(model: "Decoder", length: int | None) -> "Decoder":

@@ -64,10 +64,11 @@ class Models:
             )
             return Model(name, folder, self.main.settings, refusal)
         try:
-            named = {model.name: model for model in self.rows}
+            named = {Path(model.folder).name: model for model in self.rows}
         except WeightmillError as error:
             return Model(name, folder, self.main.settings, str(error))
-        refusal = f"{self.sheet} has no row named {name}. It has: {', '.join(named) or 'none'}."
+        names = ", ".join(model.name for model in self.rows)
+        refusal = f"{self.sheet} has no row named {name}. It has: {names or 'none'}."
         return named.get(name) or Model(name, folder, self.main.settings, refusal)
 
     def _of_row(self, row: Row) -> Model:

@@ -1,7 +1,7 @@
 """One run of the workflow: which outputs are stale, and what their jobs are told.
 
-A stale output depends on markers in a folder that is new with each run, so its jobs always run. An
-output that is up to date depends on nothing. Timestamps decide neither.
+A stale output is forced, and depends on markers in a folder that is new with each run. An output
+that is up to date depends on nothing. Timestamps decide neither.
 """
 
 import os
@@ -30,6 +30,7 @@ class Orders:
     executes: bool  # jobs will really run
     forces: Callable[[str], bool]  # whether the file at a path is to be made again regardless
     uses_conda: bool
+    remake: Callable[[str], object]  # has Snakemake run the job of a path that exists
     forget: Callable[[str], object]  # drops Snakemake's own record of a path
 
 
@@ -70,7 +71,7 @@ class Run:
             output = Path(request.path)
             self.stale[jobs] = not (receipt and is_current(receipt, request.fingerprint, output))
             if self.stale[jobs]:
-                self._tell(jobs, request=request)
+                self._order(request.shown, jobs, request=request)
         return self.stale[jobs]
 
     def needs_verdict(self, folder: str, target: str) -> bool:
@@ -87,11 +88,12 @@ class Run:
             force = orders.forces(request.shown + PASSED)
             self.inquiries[jobs] = force or any(changing) or not stamp.holds()
             if self.inquiries[jobs]:
-                self._tell(jobs, request=request, inquiry=Inquiry(stamp, force))
+                inquiry = Inquiry(stamp, force)
+                self._order(request.shown + PASSED, jobs, request=request, inquiry=inquiry)
         return self.inquiries[jobs]
 
-    def sheet(self, folder: str) -> tuple[list[str], bool]:
-        """The paths below `folder` that the summary lists, and whether it is stale."""
+    def sheet(self, folder: str) -> list[str]:
+        """The paths below `folder` that the summary lists."""
         refusal = None
         try:
             if (model := self.models.at(folder)) is not self.models.main:
@@ -119,8 +121,8 @@ class Run:
         is_stale = bool(refusal) or any(changing) or not stamp.holds()
         if is_stale or self.orders().forces(folder + SUMMARY):
             self.summary = Summary(path, lines, stamp, refusal)
-            self._tell(self.folder(folder, SUMMARY), summary=self.summary)
-        return paths, is_stale
+            self._order(folder + SUMMARY, self.folder(folder, SUMMARY), summary=self.summary)
+        return paths
 
     def _request(self, folder: str, target: str) -> Request:
         model, orders = self.models.at(folder), self.orders()
@@ -141,7 +143,8 @@ class Run:
             self._has_output_lock = True
             workspace.lock_output_folder(self.models.output_dir)
 
-    def _tell(self, jobs: Path, **notes: Any) -> None:
+    def _order(self, path: str, jobs: Path, **notes: Any) -> None:
+        self.orders().remake(path)
         if not self.orders().executes:
             return
         if not self.started:

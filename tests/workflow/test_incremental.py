@@ -1,0 +1,170 @@
+"""What each kind of change costs, counted in the jobs of the real workflow."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from projects import (
+    FP8,
+    LLAMA,
+    NATIVE,
+    PAP,
+    assert_published,
+    cached_parts,
+    copy_of,
+    copy_of_workflow,
+    damage,
+    edit_tensor,
+    native_sha256,
+    parts,
+)
+from support import build, sha256, snakemake
+
+
+@pytest.fixture
+def source(tmp_path):
+    return copy_of(NATIVE, tmp_path / "source")
+
+
+@pytest.fixture
+def built(tmp_path, source):
+    run = snakemake(tmp_path, PAP, source=source)
+    assert parts(run)["serialize_weights"] > 1
+    assert f"sha256 {native_sha256('f16')}, 0 of " in run.text
+    return tmp_path / PAP
+
+
+def test_no_change_a_touch_or_a_copy_encodes_nothing(tmp_path, source, built):
+    assert "Nothing to be done" in snakemake(tmp_path, PAP, source=source).text
+    for path in source.iterdir():
+        path.touch()
+    inode = built.stat().st_ino
+    assert not parts(snakemake(tmp_path, PAP, source=source))
+    elsewhere = copy_of(source, tmp_path / "elsewhere")
+    assert not parts(snakemake(tmp_path, PAP, source=elsewhere))
+    assert built.stat().st_ino == inode
+    assert "Nothing to be done" in snakemake(tmp_path, PAP, source=elsewhere).text
+
+
+def test_an_edited_tensor_is_one_part_though_size_and_mtime_are_kept(tmp_path, source, built):
+    edit_tensor(source / "model.safetensors")
+    run = snakemake(tmp_path, PAP, source=source)
+    assert parts(run) == {"serialize_weights": 1}
+    assert run.jobs["link_output"] == 1
+    afresh = sha256(build(tmp_path / "afresh", "model.pap", source=source))
+    assert assert_published(built) == afresh != native_sha256("f16")
+
+
+def test_a_symlink_moved_to_an_older_file_is_noticed(tmp_path, source):
+    shard, older, newer = source / "model.safetensors", tmp_path / "older", tmp_path / "newer"
+    shard.rename(older)
+    shutil.copy(older, newer)
+    edit_tensor(newer)
+    shard.symlink_to(newer)
+    snakemake(tmp_path, PAP, source=source)
+    shard.unlink()
+    shard.symlink_to(older)
+    snakemake(tmp_path, PAP, source=source)
+    assert sha256(tmp_path / PAP) == native_sha256("f16")
+
+
+def test_an_edited_tokenizer_encodes_no_weight(tmp_path, source, built):
+    path = source / "tokenizer.json"
+    tokenizer = json.loads(path.read_bytes())
+    (tokenizer.get("model") or tokenizer)["merges"].pop()
+    path.write_text(json.dumps(tokenizer))
+    assert parts(snakemake(tmp_path, PAP, source=source)) == {"export_tokenizer": 1}
+    assert assert_published(built) != native_sha256("f16")
+
+
+def test_a_dtype_changed_back_encodes_nothing(tmp_path, source, built):
+    assert parts(snakemake(tmp_path, PAP, source=source, dtype="Q8_0"))["serialize_weights"] > 1
+    assert assert_published(built) == native_sha256("q8")
+    assert not parts(snakemake(tmp_path, PAP, source=source, dtype="fp16"))
+    assert assert_published(built) == native_sha256("f16")
+
+
+def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
+    workflow = copy_of_workflow(tmp_path / "workflow")
+
+    def after_editing(*names):
+        for name in names:
+            with open(workflow / name, "a") as file:
+                file.write("\n")
+        return snakemake(tmp_path / "work", PAP, workflow=workflow, source=NATIVE, dtype="q8")
+
+    weights = {"serialize_weights": parts(after_editing())["serialize_weights"]}
+    assert "Nothing to be done" in after_editing("README.md", "src/weightmill/cli/main.py").text
+    assert not parts(after_editing("src/weightmill/kernels/affine.py"))
+    assert parts(after_editing("src/weightmill/recipes/q8.py")) == weights
+    run = after_editing("src/weightmill/kernels/q8.c")
+    assert parts(run) == weights
+    assert run.text.count("Running on the NumPy kernels") == 1
+    assert sha256(tmp_path / "work" / PAP) == native_sha256("q8")
+
+
+def test_a_damaged_or_deleted_output_is_repaired(tmp_path, source, built):
+    checksum, provenance = (
+        built.with_suffix(".pap.sha256"),
+        built.with_suffix(".pap.provenance.json"),
+    )
+    for harm, path in ((damage, built), (os.unlink, checksum), (damage, provenance)):
+        before = path.read_bytes()
+        harm(path)
+        assert not parts(snakemake(tmp_path, PAP, source=source))
+        assert path.read_bytes() == before
+    assert "Nothing to be done" in snakemake(tmp_path, PAP, source=source).text
+
+
+def test_a_damaged_or_deleted_part_is_encoded_again(tmp_path, source, built):
+    damaged, deleted, *_ = cached_parts(tmp_path / ".weightmill")
+    sound = sha256(damaged)
+    damage(damaged)
+    deleted.unlink()
+    built.unlink()
+    run = snakemake(tmp_path, PAP, source=source)
+    assert "is damaged. Encoding it again" in run.text
+    assert assert_published(built) == native_sha256("f16")
+    assert sha256(damaged) == sound and deleted.exists()
+
+
+def test_a_folder_is_repaired_and_its_other_files_stay(tmp_path):
+    assert snakemake(tmp_path, "output/bf16/", source=FP8).jobs["dequantize_fp8"] == 2
+    output = tmp_path / "output" / "bf16"
+    sums = assert_published(output)
+    first, second = sorted(output.glob("*.safetensors"))
+    inode = second.stat().st_ino
+    assert "Nothing to be done" in snakemake(tmp_path, "output/bf16", source=FP8).text
+    damage(first)
+    (output / "config.json").unlink()
+    run = snakemake(tmp_path, "output/bf16", source=FP8)
+    assert not parts(run) and run.jobs["assemble_files"] == 1
+    assert assert_published(output) == sums and second.stat().st_ino == inode
+
+
+def test_a_weight_edit_leaves_the_graph_and_the_tokenizer_alone(tmp_path):
+    source = copy_of(LLAMA, tmp_path / "source")
+    targets = [f"output/model{end}" for end in (".ncnn.param", ".ncnn.bin", "_tokenizer.bin")]
+    run = snakemake(tmp_path, *targets, source=source)
+    assert run.jobs["emit_graph"] == run.jobs["export_tokenizer"] == 1
+    edit_tensor(source / "model.safetensors")
+    run = snakemake(tmp_path, *targets, source=source)
+    assert parts(run) == {"serialize_weights": 1} and run.jobs["publish_file"] == 1
+
+
+def test_a_dry_run_changes_nothing(tmp_path, source, built):
+    def listing():
+        paths = [*built.parent.iterdir(), *(tmp_path / ".weightmill").rglob("*")]
+        return {path: path.stat().st_ctime_ns for path in paths}
+
+    before = listing()
+    assert snakemake(tmp_path, PAP, "-n", source=source, dtype="q8").jobs["publish_file"] == 1
+    assert listing() == before
+    assert "Nothing to be done" in snakemake(tmp_path, PAP, source=source).text
+
+
+def test_forcing_encodes_again(tmp_path, source, built):
+    assert parts(snakemake(tmp_path, PAP, "-F", source=source))["serialize_weights"] > 1
+    assert assert_published(built) == native_sha256("f16")

@@ -1,0 +1,76 @@
+import re
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from projects import NATIVE, PAP, assert_published, copy_of, native_sha256
+from support import ROOT, settings_for, snakemake
+from weightmill.configuration import WORKFLOW_SETTINGS, schema
+from weightmill.dag.models import as_typed
+from weightmill.errors import WeightmillError
+from weightmill.settings import Settings
+from weightmill.targets import TARGETS
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "value"),
+    [
+        ("dtype", "torch.float16", "f16"),
+        ("dtype", " Q8_0 ", "q8"),
+        ("dtype", "Q4_K", "q4_k_m"),
+        ("pap_version", 2, "2"),
+        ("max_shard_size", "1.5 GiB", 3 << 29),
+        ("max_shard_size", "500MB", 500_000_000),
+        ("expert_bits", "8.0", 8),
+        ("expert_layers", "7, 0-2", (0, 1, 2, 7)),
+        ("expert_layers", 3, (3,)),
+        ("expert_projections", ["down", "gate"], ("gate_proj", "down_proj")),
+        ("keep_parts", "No", False),
+        ("adapter", "", None),
+        ("source", "owner/model", "owner/model"),
+    ],
+)
+def test_spellings(tmp_path, name, given, value):
+    assert getattr(settings_for(tmp_path, **{name: given}), name) == value
+
+
+def test_all_bad_settings_are_reported_together(tmp_path):
+    with pytest.raises(WeightmillError) as refusal:
+        settings_for(tmp_path, soruce="a", dtype="q9", expert_bits=7, max_shard_size="big")
+    for words in ("Did you mean source?", "dtype=q9", "2, 3, 4, 5, 6, 8", "such as 5GiB"):
+        assert words in str(refusal.value)
+
+
+def test_a_folder_that_exists_comes_before_a_hub_id(tmp_path):
+    (tmp_path / "owner" / "model").mkdir(parents=True)
+    assert settings_for(tmp_path, source="owner/model").source == str(tmp_path / "owner" / "model")
+
+
+def test_text_is_taken_as_it_was_typed():
+    parsed = {"source": {"a": ""}, "revision": 1.2e10, "mtp_prefix": 7, "expert_bits": 4}
+    words = ["--config", "source={a}", "revision=12e9", "mtp_prefix='007'", "expert_bits=4"]
+    typed = as_typed(parsed, [*words, "--resources", "revision=1"])
+    assert typed == {"source": "{a}", "revision": "12e9", "mtp_prefix": "007", "expert_bits": 4}
+
+
+def test_schema_settings_and_docs_name_the_same_things():
+    rules = schema()["properties"]
+    assert set(rules) == {field.name for field in fields(Settings)} | set(WORKFLOW_SETTINGS)
+    assert rules["targets"]["items"]["enum"] == list(TARGETS)
+    assert set(rules["dtype"]["enum"]) == {d for target in TARGETS.values() for d in target.dtypes}
+    table = (ROOT / "docs" / "settings.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) >= set(rules)
+
+
+def test_a_stored_config_and_sheet_with_a_byte_order_mark_and_crlf(tmp_path):
+    copy_of(NATIVE, tmp_path / "checkpoint")
+    shutil.copytree(STORED / "config", tmp_path / "config")
+    for path in (tmp_path / "config").iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    snakemake(tmp_path, "all", "sheet")
+    assert assert_published(tmp_path / PAP) == native_sha256("q8")
+    assert assert_published(tmp_path / "output" / "wide" / "model.pap") == native_sha256("f32")

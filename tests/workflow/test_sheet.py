@@ -1,0 +1,125 @@
+import csv
+import json
+
+import pytest
+
+from projects import LLAMA, NATIVE, assert_published, copy_of, edit_tensor, native_sha256, parts
+from support import snakemake
+from weightmill.dag.sheet import read_sheet
+from weightmill.errors import WeightmillError
+
+CLEAN = "name\tsource\tdtype\nNA\tmy model\tq8\n007\t\tf16\n"
+
+
+def write_sheet(folder, *rows):
+    (folder / "config").mkdir(exist_ok=True)
+    (folder / "config" / "models.tsv").write_text("".join(f"{row}\n" for row in rows))
+
+
+def summary(folder):
+    with open(folder / "output" / "summary.tsv", newline="") as file:
+        return {(row["name"], row["target"]): row for row in csv.DictReader(file, delimiter="\t")}
+
+
+def read(tmp_path, content):
+    path = tmp_path / "models.tsv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_sheet(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\t", ","),
+        CLEAN.replace("\t", "; "),
+        CLEAN.replace("\n", "\t\t\n"),
+        "Our models, by name of team\n\n" + CLEAN.replace("\n", "\n\n\t\t\n"),
+        "sep=;\n" + CLEAN.replace("\t", ";").rstrip(),
+        '"Name","SOURCE"," Dtype "\n"NA","my model","q8"\n# resting,,\n"007","","f16"\n',
+        "dtype\tname\tsource\nq8\tNA\tmy model\nf16\t007\n",
+    ],
+)
+def test_a_sheet_as_people_save_it(tmp_path, text):
+    rows = {row.name: (row.cells, row.refusal) for row in read(tmp_path, text)}
+    assert rows == {
+        "NA": ({"source": "my model", "dtype": "q8"}, None),
+        "007": ({"dtype": "f16"}, None),
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header row"),
+        ("model\tsource\na\tb\n", "no header row"),
+        ("name\tdtpye\na\tq8\n", "Did you mean dtype"),
+        ("name\tdtype\tDType\na\tq8\tf16\n", "two dtype columns"),
+        ("name\toutput_dir\na\tb\n", "cannot be a column"),
+        ("name\t\na\tq8\n", "column 2 has values"),
+        ("name\na\nA\n", "lines 2 and 3 are both named"),
+        ("name\tdtype\na\tq8\textra\n", "not a table"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_sheet_that_cannot_be_read(tmp_path, content, message):
+    with pytest.raises(WeightmillError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("name", ["bf16", "Model.pap", "summary.tsv", "../up", ".", "{a}", ""])
+def test_a_name_that_cannot_be_a_folder(tmp_path, name):
+    (row,) = read(tmp_path, f"name\tdtype\n{name}\tq8\n")
+    assert row.refusal
+
+
+def test_rows_share_parts_and_the_summary_lists_them(tmp_path):
+    edit_tensor(copy_of(NATIVE, tmp_path / "tuned") / "model.safetensors")
+    write_sheet(tmp_path, "name\tsource\tverify", f"base\t{NATIVE}\t", "=tuned é\ttuned\tno")
+    run = snakemake(tmp_path, "sheet", dtype="q8")
+    count = len(list(tmp_path.glob(".weightmill/parts/*.json")))
+    assert sum(parts(run).values()) == count
+    assert f"of {count - 1} parts reused" in run.text
+
+    base, tuned = summary(tmp_path).values()
+    output = tmp_path / "output" / "base" / "model.pap"
+    assert base["sha256"] == assert_published(output) == native_sha256("q8")
+    assert (base["bytes"], base["verification"]) == (str(output.stat().st_size), "passed")
+    assert tuned["sha256"] == assert_published(tmp_path / "output" / "=tuned é" / "model.pap")
+    assert (tuned["name"], tuned["verification"]) == ("'=tuned é", "not run")
+    assert "Nothing to be done" in snakemake(tmp_path, "sheet", dtype="q8").text
+
+    write_sheet(tmp_path, "name\tsource", f"base\t{NATIVE}")
+    assert set(snakemake(tmp_path, "output/summary.tsv", dtype="q8").jobs) == {"summarize"}
+    assert list(summary(tmp_path)) == [("base", "model.pap")]
+
+
+def test_bad_rows_do_not_stop_the_others(tmp_path):
+    write_sheet(
+        tmp_path,
+        "name\tsource\tdtype\ttargets",
+        "missing\t./nowhere\t\t",
+        f"mistyped\t{NATIVE}\tq9\t",
+        f"bf16\t{NATIVE}\t\t",
+        f"good\t{LLAMA}\tq8\tmodel.pap, model.gguf",
+    )
+    run = snakemake(tmp_path, "sheet", "--keep-going", check=False, verify="false")
+    assert run.returncode != 0 and run.text.count("\nerror: ") == 3
+    rows = summary(tmp_path)
+    assert "nowhere" in rows["missing", "model.pap"]["error"]
+    assert "line 3: dtype=q9 is not valid" in rows["mistyped", "model.pap"]["error"]
+    assert "bf16 is the name of a target" in rows["bf16", "model.pap"]["error"]
+    for target in ("model.pap", "model.gguf"):
+        output = tmp_path / "output" / "good" / target
+        assert rows["good", target]["sha256"] == assert_published(output)
+        assert json.loads(output.with_name(f"{target}.provenance.json").read_bytes())["settings"]
+    assert not (tmp_path / "output" / "bf16").exists()
+
+
+def test_a_missing_sheet_or_row_is_named(tmp_path):
+    assert "There is no sheet of models" in snakemake(tmp_path, "sheet", check=False).text
+    write_sheet(tmp_path, "name", "first")
+    run = snakemake(tmp_path, "output/frist/model.pap", check=False)
+    assert "has no row named frist. It has: first." in run.text
