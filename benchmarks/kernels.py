@@ -1,0 +1,104 @@
+"""The kernels on one core, against their twins, torch and MLX."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.rows import Row
+from weightmill.dtypes import NUMPY, Array
+from weightmill.kernels.affine import quantize_affine
+from weightmill.kernels.backend import twin_reason
+from weightmill.kernels.cast import cast
+from weightmill.kernels.fp8 import widen_fp8
+from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.kernels.lora import add_low_rank
+from weightmill.kernels.q8 import dequantize_q8, quantize_q8
+from weightmill.kernels.transpose import transpose
+
+# A band of 128 rows is one of the engine's chunks, and one row of FP8 blocks.
+COLUMNS, BLOCK, RANK = 4096, 128, 16
+UNIT = "ps a value"
+FP8, AFFINE = "FP8 to BF16", "BF16 to 4-bit affine"
+
+
+def _time(kernel: Callable[[Any], object], inputs: Sequence[Any], rows: int, repeats: int) -> float:
+    """CPU picoseconds for each value. The first pass warms up, and is not counted."""
+    seconds = []
+    for _ in range(2 * repeats):
+        start = time.process_time()
+        for each in inputs:
+            kernel(each)
+        seconds.append(time.process_time() - start)
+    return statistics.median(seconds[1:]) / (rows * COLUMNS) * 1e12
+
+
+def _bands(matrix: Array) -> list[Array]:
+    return np.split(matrix, len(matrix) // BLOCK)
+
+
+def kernels(bench: Bench) -> list[Row]:
+    """Each C kernel against its twin, FP8 against torch, and affine against MLX."""
+    if reason := twin_reason():
+        raise SystemExit(f"There are no C kernels to measure. {reason}")
+    rows = BLOCK if bench.small else COLUMNS
+    rng = np.random.default_rng(0)
+    normal = rng.standard_normal((rows, COLUMNS), np.float32)
+    matrix = (normal * 0.02).astype(NUMPY["BF16"])
+    codes = (normal * 100).clip(-448, 448).astype(NUMPY["F8_E4M3"])
+    scales = rng.uniform(1e-4, 3e-4, (rows // BLOCK, COLUMNS // BLOCK)).astype(np.float32)
+    b, a = normal[:BLOCK, :RANK].copy(), normal[:RANK]
+    bands = _bands(matrix)
+    cases: dict[str, tuple[Callable[[Any], object], Sequence[Any]]] = {
+        "BF16 to F16": (partial(cast, dtype=NUMPY["F16"]), bands),
+        "BF16 transposed": (transpose, bands),
+        "BF16 to q8": (quantize_q8, bands),
+        "q8 to F32": (partial(dequantize_q8, count=bands[0].size), list(map(quantize_q8, bands))),
+        "BF16 to Q8_0": (quantize_q8_0, bands),
+        "BF16 to Q4_0": (quantize_q4_0, bands),
+        FP8: (
+            lambda pair: widen_fp8(pair[0], pair[1], (BLOCK, BLOCK)),
+            list(zip(_bands(codes), scales[:, None], strict=True)),
+        ),
+        AFFINE: (partial(quantize_affine, bits=4, group=64), bands),
+        f"LoRA of rank {RANK}": (partial(add_low_rank, b=b, a=a, scale=2.0), bands),
+    }
+    clock = partial(_time, rows=rows, repeats=bench.repeats)
+    ours = {name: clock(*case) for name, case in cases.items()}
+    with patch.dict(os.environ, WEIGHTMILL_KERNELS="numpy"):
+        peers = [(name, "its twin", clock(*case), 5) for name, case in cases.items()]
+    peers += [
+        (FP8, "torch", clock(*_torch_fp8(codes, scales)), 8),
+        (AFFINE, "mlx.core.quantize", clock(*_mlx_affine(matrix)), 5),
+    ]
+    return [
+        Row(f"Kernel: {name}", ours[name], theirs, peer, UNIT, faster_by=target)
+        for name, peer, theirs, target in peers
+    ]
+
+
+def _torch_fp8(codes: Array, scales: Array) -> tuple[Callable[[Any], object], list[Any]]:
+    """The expression as converters write it, on a whole matrix."""
+    import torch
+
+    torch.set_num_threads(1)
+    grid = torch.from_numpy(scales)
+
+    def widen(weight: torch.Tensor) -> torch.Tensor:
+        spread = grid.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+        return (weight.float() * spread).bfloat16()
+
+    return widen, [torch.from_numpy(codes.view(np.uint8)).view(torch.float8_e4m3fn)]
+
+
+def _mlx_affine(matrix: Array) -> tuple[Callable[[Any], object], list[Any]]:
+    mx = import_module("mlx.core")
+    array = mx.array(matrix.view(np.uint16)).view(mx.bfloat16)
+    return lambda weight: mx.eval(mx.quantize(weight, 64, 4, stream=mx.cpu)), [array]
