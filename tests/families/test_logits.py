@@ -1,12 +1,14 @@
 """Each family, built to .pap and run from the file, against transformers."""
 
 import json
+import re
+import runpy
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from models import FAMILIES, NATIVE, TOKENS, reference_logits, tiny_model
-from support import VECTORS, build
+from models import CONFIGS, FAMILIES, NATIVE, TOKENS, reference_logits, tiny_model
+from support import ROOT, VECTORS, build
 
 from weightmill.architectures import registry
 from weightmill.architectures.model import Rope
@@ -141,6 +143,16 @@ def test_rotary_scaling(tmp_path, scaling):
     model, expected = converted(tmp_path, source), reference_logits(source, IDS)
     assert error(model, expected) < TOLERANCE
     assert error(model, expected, rope=Rope(100.0)) > 100 * TOLERANCE
+
+
+def test_the_guides_example_of_a_new_family(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "adding-a-family.md").read_text()
+    (tmp_path / "seed_oss.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
+    family = runpy.run_path(tmp_path / "seed_oss.py")["FAMILY"]
+    monkeypatch.setitem(registry.FAMILIES, "seed_oss", family)
+    monkeypatch.setitem(CONFIGS, "seed_oss", CONFIGS["qwen3"])
+    source = tiny_model("seed_oss", tmp_path / "source", attention_out_bias=True)
+    assert error(converted(tmp_path, source), reference_logits(source, IDS)) < TOLERANCE
 
 
 def test_the_llama_gqa_vector(tmp_path):

@@ -102,7 +102,7 @@ def test_shapes_that_do_not_fit_are_refused(kernel, args):
         ("quantize_ggml", [bytes(64), 2, bytearray(18), 8]),
         ("widen_fp8", [bytes(4), 0, bytes(4), bytearray(8), 2, 2, 1, 2]),
         ("quantize_affine", [bytes(64), bytearray(15), bytearray(2), bytearray(2), 4, 32]),
-        ("add_low_rank", [bytes(4), bytes(4), bytes(4), bytearray(4), 1, 1, 2, 1.0]),
+        ("add_low_rank", [bytes(4), 0, bytes(4), bytes(4), bytearray(4), 1, 1, 1, 1.0]),
     ],
 )
 def test_the_extension_refuses_a_short_buffer(name, args):

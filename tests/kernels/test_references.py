@@ -8,7 +8,7 @@ import torch
 from kernel_cases import FLOATS, FP8_TYPES, SOUND, assert_all_give, sound
 
 from weightmill.dtypes import NUMPY
-from weightmill.kernels.affine import BITS, GROUPS, dequantize_affine, quantize_affine
+from weightmill.kernels.affine import BITS, GROUP_SIZES, dequantize_affine, quantize_affine
 from weightmill.kernels.cast import cast
 from weightmill.kernels.fp8 import widen_fp8
 from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
@@ -78,7 +78,7 @@ def test_fp8_with_ragged_blocks_equals_torch():
     assert_all_give([bytes_of(expected)], widen_fp8, codes, scales, (128, 128))
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", GROUP_SIZES)
 @pytest.mark.parametrize("bits", BITS)
 def test_affine_equals_mlx(bits, group):
     matrix = every_style(256, BF16)

@@ -15,7 +15,7 @@ from kernel_cases import (
 )
 
 from weightmill.dtypes import NUMPY
-from weightmill.kernels.affine import BITS, GROUPS, quantize_affine
+from weightmill.kernels.affine import BITS, GROUP_SIZES, quantize_affine
 from weightmill.kernels.cast import cast
 from weightmill.kernels.fp8 import widen_fp8
 from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
@@ -85,7 +85,7 @@ def test_fp8(dtype, rng, shape, data):
     assert_c_equals_twin(widen_fp8, misaligned(codes, rng.integers(8)), scales, block)
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", GROUP_SIZES)
 @seeded
 @given(bits=st.sampled_from(BITS), data=st.data())
 def test_affine(group, bits, data):

@@ -154,3 +154,9 @@ def test_smollm2_in_block_fp8(tmp_path):
     # The output and its parts leave no room for a BF16 copy, which is twice as large as either.
     written = sum(path.stat().st_size for path in (tmp_path / "2").rglob("*") if path.is_file())
     assert written < 3.5 * direct.stat().st_size
+
+
+def test_a_tokenizer_loses_its_byte_order_mark(tmp_path):
+    source = fp8.deepseek_checkpoint(tmp_path / "source", layers=1)
+    (source / "tokenizer_config.json").write_text("{}", encoding="utf-8-sig")
+    assert (build(tmp_path, "bf16", source=source) / "tokenizer_config.json").read_bytes() == b"{}"

@@ -19,7 +19,8 @@ def test_an_edit_redoes_one_shard_or_layer_and_damage_is_repaired(tmp_path):
     def run():
         jobs = snakemake(output.parent, *(f"output/{name}" for name in RULES), **settings).jobs
         for name in RULES:
-            subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd=output / name, check=True)
+            check = ["sha256sum", "-c", "--quiet", "SHA256SUMS"]
+            subprocess.run(check, cwd=output / name, check=True)
             assert fp8.read_json(output / f"{name}.provenance.json")
         return [jobs[rule] for rule in RULES.values()]
 

@@ -238,7 +238,12 @@ ONE = "model.layers.1.mlp.experts.1.up_proj.weight"
         ({ONE: torch.ones(128, 256)}, {}, f"{ONE} is F32"),
         ({ONE: torch.ones(256)}, {}, f"{ONE} has shape [256]"),
         ({ONE: torch.ones(128, 256).char()}, {}, "weight (I8)"),
-        ({ONE: None}, {}, "up_proj is missing from expert 1"),
+        ({ONE: None}, {}, f"There is no {ONE}"),
+        (
+            {ONE: torch.tensor([3e38, -3e38]).repeat(128, 128).bfloat16()},
+            {},
+            "too large for affine",
+        ),
         ({ONE.replace("weight", "bias"): torch.ones(128)}, {}, "up_proj.bias has no place"),
         ({ONE.replace("up_proj", "w3"): torch.ones(128, 256)}, {}, "the same projection"),
         (separate(matrices(3, 256, 64), layer=2), {}, "moe_intermediate 64 against 128"),

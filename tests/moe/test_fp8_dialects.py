@@ -169,3 +169,12 @@ def test_refusals(tmp_path, tensors, scheme, message):
 def test_all_missing_scales_are_reported_together(tmp_path):
     with pytest.raises(WeightmillError, match=r"(?s)a\.weight is FP8.*b\.weight is FP8"):
         bf16(tmp_path, {W: codes(), "b.weight": codes()}, {})
+
+
+def test_a_flat_scale_for_each_row_is_modelopts_alone(tmp_path):
+    weight, scale = codes((300, 300)), scales((300,))
+    tensors = {W: weight, "a.weight_scale": scale}
+    found = bf16(tmp_path, tensors, {"quantization_config": {"quant_method": "modelopt"}})
+    same(found[W], (weight.float() * scale[:, None]).bfloat16())
+    with pytest.raises(WeightmillError, match="fits no FP8 dialect"):
+        bf16(tmp_path, tensors, {})

@@ -205,3 +205,23 @@ def test_refusals(tmp_path, source, quantized):
     refused("hidden_size is 64", source=fp8.deepseek_checkpoint(tmp_path / "other", hidden=64))
     (quantized / DESCRIPTION).unlink()
     refused("without its description")
+
+
+def test_rotations_travel_with_a_folder_and_nothing_with_a_single_file(
+    tmp_path, source, quantized, capfd
+):
+    held, rotation = load(quantized), "optional/quarot.safetensors"
+    given = fp8.save(tmp_path / "given", held, stem="quant_model_weights")
+    optional = {"quarot": {"rotation_map": {"global_rotation": rotation}}}
+    write_json(given / DESCRIPTION, dict.fromkeys(held, "W8A8") | {"optional": optional})
+    (given / "optional").mkdir()
+    save_file({"global_rotation": torch.eye(4)}, given / rotation)
+    (given / "notes.md").write_text("text")
+    output = build(tmp_path, "merged", source=source, quantized=given)
+    assert files_of(output)[rotation] == files_of(given)[rotation]
+    assert read_json(output / DESCRIPTION)["optional"] == optional
+    assert "will lack" not in capfd.readouterr().err
+
+    build(tmp_path, "merged", source=source, quantized=given / "quant_model_weights.safetensors")
+    assert not {rotation, "notes.md"} & set(files_of(output))
+    assert "files in optional/, which output/merged will lack" in capfd.readouterr().err

@@ -185,8 +185,10 @@ def _require_alike(
 ) -> None:
     some = next(iter(experts.values()))["weight"].name
     if missing := [str(number) for number in range(count) if number not in experts]:
+        name, numbered = re.subn(r"(?<=\.experts\.)\d+(?=\.)", missing[0], some)
+        lead = f"There is no {name}: its layer" if numbered else f"The layer of {some}"
         raise WeightmillError(
-            f"The layer of {some} has {count} experts, and {projection} is missing from expert "
+            f"{lead} has {count} experts, and {projection} is missing from expert "
             f"{', '.join(missing[:8])}. Get a complete copy of the checkpoint."
         )
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from weightmill.dtypes import FLOATS, FP8
 from weightmill.errors import Problems, WeightmillError, WrongTarget
@@ -11,6 +12,7 @@ from weightmill.recipes.tensor import Tensor
 from weightmill.recipes.views import reshape
 
 Block = tuple[int, int]
+Shape = tuple[int, ...]
 
 # DeepSeek's own inference checkpoints have grids and no quantization_config.
 DEFAULT_BLOCK = (128, 128)
@@ -34,27 +36,35 @@ _FOREIGN = {
 }
 
 
+class _Tiling(NamedTuple):
+    height: int  # the rows that one grid covers
+    block: Block
+    grids: Block  # the shape of all grids, one below the other
+
+
 def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """The tensors with each FP8 weight as lazy BF16, and without their scales."""
     scheme = quantization(config)
     weights = [name for name, tensor in tensors.items() if tensor.dtype in FP8]
     _refuse_foreign(tensors, scheme, bool(weights))
     blocks = _declared_blocks(scheme)
+    # ModelOpt saves a scale for each row as [out]. Elsewhere that could as well be one a column.
+    flat_rows = scheme.get("quant_method") == "modelopt"
     problems = Problems()
     result = dict(tensors)
     for name in weights:
-        found = [scale for scale in scale_names(name) if scale in tensors]
-        for scale in found:
-            result.pop(scale, None)
+        scales = []
+        for scale in scale_names(name):
+            if scale in tensors:
+                scales.append(tensors[scale])
+                result.pop(scale, None)
         try:
-            result[name] = _widened(name, tensors[name], [tensors[s] for s in found], blocks)
+            result[name] = _widened(name, tensors[name], scales, blocks, flat_rows)
         except WeightmillError as error:
             problems.add(str(error))
     quantized = bool(weights or scheme)
-    for name, tensor in list(result.items()):
-        if "scale" not in name:
-            continue
-        if quantized and _scales_activations(name, tensor, scheme):
+    for name in [name for name in result if "scale" in name]:
+        if quantized and _scales_activations(name, result[name], scheme):
             del result[name]
         elif complaint := _stray_scale(name, tensors, quantized):
             problems.add(complaint)
@@ -94,15 +104,17 @@ def _refuse_foreign(
     if method and str(method).lower() not in FP8_METHODS and not has_fp8:
         spelling = {"gptq": "GPTQ", "awq": "AWQ"}.get(str(method).lower(), method)
         raise WeightmillError(f"config.json says that the weights are {spelling}. {SUPPORTED}")
-    for name, tensor in tensors.items():
+    endings = (*_FOREIGN, ".scales")
+    for name in [name for name in tensors if name.endswith(endings)]:
         module, _, last = name.rpartition(".")
         if last in _FOREIGN:
             raise WeightmillError(f"{name} belongs to {_FOREIGN[last]} weights. {SUPPORTED}")
-        if tensor.dtype == "U32" and last == "weight" and f"{module}.scales" in tensors:
-            raise WrongTarget(f"{name} is already quantised by MLX. {SUPPORTED}")
+        weight = tensors.get(f"{module}.weight")
+        if last == "scales" and weight is not None and weight.dtype == "U32":
+            raise WrongTarget(f"{weight.name} is already quantised by MLX. {SUPPORTED}")
 
 
-def _declared_blocks(scheme: Mapping[str, Any]) -> list[Block]:
+def _declared_blocks(scheme: Mapping[str, Any]) -> tuple[Block, ...]:
     sizes = [scheme.get("weight_block_size")]
     groups = scheme.get("config_groups")
     for group in groups.values() if isinstance(groups, Mapping) else ():
@@ -111,7 +123,7 @@ def _declared_blocks(scheme: Mapping[str, Any]) -> list[Block]:
             sizes.append(weights.get("block_structure"))
             if weights.get("strategy") == "group":
                 sizes.append([1, weights.get("group_size")])
-    return [_block(size) for size in sizes if size is not None]
+    return tuple(_block(size) for size in sizes if size is not None)
 
 
 def _block(size: Any) -> Block:
@@ -126,7 +138,9 @@ def _block(size: Any) -> Block:
     )
 
 
-def _widened(name: str, codes: Tensor, scales: list[Tensor], blocks: list[Block]) -> Widened:
+def _widened(
+    name: str, codes: Tensor, scales: list[Tensor], blocks: tuple[Block, ...], flat_rows: bool
+) -> Widened:
     if not scales:
         raise WeightmillError(
             f"{name} is FP8 and has no scale: the checkpoint holds none of "
@@ -141,38 +155,53 @@ def _widened(name: str, codes: Tensor, scales: list[Tensor], blocks: list[Block]
         raise WeightmillError(
             f"{scale.name} is {scale.dtype}. A scale must be a float, F8_E8M0 or U8 exponents."
         )
-    height, block = _tiling(name, codes, scale, blocks)
-    across = -(-codes.cols // block[1]) or 1
-    grids = reshape(scale, (scale.size // across, across))
-    return Widened(codes.name, "BF16", codes.shape, codes, grids, height, *block)
+    if flat_rows and scale.shape == codes.shape[:-1]:
+        scale = reshape(scale, (*scale.shape, 1))
+    tiling = _tiling(codes.shape, scale.shape, blocks)
+    if tiling is None:
+        expected = " or ".join(
+            f"{list(grid)} for blocks of {list(block)}"
+            for grid, block in _grids(codes.shape, blocks).items()
+        )
+        raise WeightmillError(
+            f"{scale.name} has shape {list(scale.shape)}, which fits no FP8 dialect: {name} is "
+            f"{list(codes.shape)}, so it takes one scale, one per row, or {expected}. Check "
+            "quantization_config.weight_block_size in config.json."
+        )
+    if scale.shape != tiling.grids:
+        scale = reshape(scale, tiling.grids)
+    return Widened(codes.name, "BF16", codes.shape, codes, scale, tiling.height, *tiling.block)
 
 
-def _tiling(name: str, codes: Tensor, scale: Tensor, blocks: list[Block]) -> tuple[int, Block]:
-    """The rows that one grid covers, and the size of a block in it."""
-    shape, height = codes.shape, max(1, math.prod(codes.shape[-2:-1]))
-    grids = {
-        (*shape[:-2], -(-height // block[0]), -(-codes.cols // block[1])): block
+def _grids(shape: Shape, blocks: tuple[Block, ...]) -> dict[Shape, Block]:
+    """The shape that a weight's scale has for each size of block."""
+    height, cols = (1, 1, *shape)[-2:]
+    return {
+        (*shape[:-2], -(-max(1, height) // block[0]), -(-cols // block[1])): block
         for block in blocks or [DEFAULT_BLOCK]
     }
-    if scale.shape in grids:
-        return height, grids[scale.shape]
+
+
+# Tens of thousands of weights share a few shapes.
+@lru_cache
+def _tiling(shape: Shape, scale: Shape, blocks: tuple[Block, ...]) -> _Tiling | None:
+    height, cols = (max(1, side) for side in (1, 1, *shape)[-2:])
+    if block := _grids(shape, blocks).get(scale):
+        across = -(-cols // block[1])
+        return _Tiling(height, block, (math.prod(scale) // across, across))
     # Otherwise one scale covers all that lies under some leading axes: the whole tensor, an
     # expert or a row. Where blocks are declared, [1, 1] is a grid of the wrong size instead.
     for axes in range(max(1, len(shape))):
-        padding = scale.shape[axes:]
+        padding = scale[axes:]
         per_row = axes > 0 and axes == len(shape) - 1
         if (
-            scale.shape[:axes] == shape[:axes]
+            scale[:axes] == shape[:axes]
             and all(side == 1 for side in padding)
             and (len(padding) == 1 if per_row else len(padding) < 2 or not blocks)
         ):
-            return max(1, codes.rows), (max(1, math.prod(shape[axes:-1])), max(1, codes.cols))
-    expected = " or ".join(f"{list(grid)} for blocks of {list(b)}" for grid, b in grids.items())
-    raise WeightmillError(
-        f"{scale.name} has shape {list(scale.shape)}, which fits no FP8 dialect: {name} is "
-        f"{list(shape)}, so it takes one scale, one per row, or {expected}. Check "
-        "quantization_config.weight_block_size in config.json."
-    )
+            block = (max(1, math.prod(shape[axes:-1])), cols)
+            return _Tiling(max(1, math.prod(shape[:-1])), block, (math.prod(scale), 1))
+    return None
 
 
 def _scales_activations(name: str, tensor: Tensor, scheme: Mapping[str, Any]) -> bool:

@@ -12,7 +12,8 @@ from weightmill.checkpoints.names import SPLIT_META
 from weightmill.checkpoints.safetensors import read_header
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, WeightmillError
-from weightmill.recipes.affine import BITS, GROUP_SIZES, Packed
+from weightmill.kernels.affine import BITS, GROUP_SIZES
+from weightmill.recipes.affine import Packed
 from weightmill.recipes.tensor import Stored, Tensor
 
 MAX_EXPERT_FILES = 1 << 20

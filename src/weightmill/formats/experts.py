@@ -18,8 +18,9 @@ from weightmill.formats.experts_folder import (
 from weightmill.formats.experts_source import select
 from weightmill.formats.safetensors import Member
 from weightmill.formats.shards import json_file
+from weightmill.kernels.affine import GROUP_SIZES
 from weightmill.layout import Batch, Folder, Piece, Section, nbytes
-from weightmill.recipes.affine import GROUP_SIZES, Affine, Packed
+from weightmill.recipes.affine import Affine, Packed
 from weightmill.recipes.recipe import verbatim
 from weightmill.recipes.tensor import Tensor
 from weightmill.settings import Settings

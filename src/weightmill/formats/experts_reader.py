@@ -20,7 +20,7 @@ from weightmill.formats.experts_folder import (
     buffer_file,
     buffer_index,
 )
-from weightmill.recipes.affine import BITS, GROUP_SIZES
+from weightmill.kernels.affine import BITS, GROUP_SIZES
 from weightmill.recipes.tensor import Stored
 
 # An expert's tensors, by `<projection>.<part>`.

@@ -13,7 +13,7 @@ from weightmill.checkpoints.names import INDEX_SUFFIX, is_pickle
 from weightmill.checkpoints.safetensors import read_header
 from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.formats import safetensors, shards
-from weightmill.formats.merged_notes import noted_as_float
+from weightmill.formats.merged_notes import OPTIONAL, needs_optional, noted_as_float
 from weightmill.layout import Batch, Folder, Piece, nbytes
 from weightmill.recipes.tensor import Stored, Tensor
 from weightmill.settings import Settings
@@ -37,7 +37,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     problems.raise_if_any()
     if settings.mtp_prefix is None:
         _require_same_model(source, quantized)
-    return layout(quantized, source, prefixes, added, settings.max_shard_size)
+    return layout(quantized, source, prefixes, added, settings)
 
 
 def added_tensors(
@@ -52,7 +52,7 @@ def layout(
     source: Checkpoint,
     prefixes: tuple[str, ...],
     added: Mapping[str, Tensor],
-    max_shard_size: int,
+    settings: Settings,
 ) -> Folder:
     # All under the prefixes goes, so that no scale of a quantised MTP layer outlives its weight.
     kept = {n: tensor for n, tensor in quantized.tensors.items() if not n.startswith(prefixes)}
@@ -73,7 +73,7 @@ def layout(
     total_size = sum(kept[name].nbytes for name in weight_map)
 
     moving.sort(key=lambda member: member.name)
-    for number, run in enumerate(safetensors.split(moving, max_shard_size), 1):
+    for number, run in enumerate(safetensors.split(moving, settings.max_shard_size), 1):
         shard = f"mtp-{number}.safetensors"
         files[shard] = safetensors.layout(run, safetensors.TORCH_METADATA)
         weight_map.update((member.name, shard) for member in run)
@@ -82,9 +82,16 @@ def layout(
     small = shards.companions(quantized) | noted_as_float(quantized, source, prefixes, added)
     small[_index_name(quantized)] = shards.index(quantized, weight_map, total_size)
     batches = [Batch(shard, {shard: pieces}) for shard, pieces in files.items()]
-    others = {piece.name: [piece] for piece in _other_files(quantized, weight_map)}
-    if others := {name: others[name] for name in others if name not in files | small}:
+    # A single file's neighbours may be anything, and the hub gives only the files that we know.
+    has_folder = quantized.hub is None and not _is_one_file(str(settings.quantized))
+    found = _other_files(quantized, weight_map) if has_folder else ()
+    if others := {p.name: [p] for p in found if p.name not in files and p.name not in small}:
         batches.append(Batch("other files", others))
+    if needs_optional(quantized) and not any(name.startswith(f"{OPTIONAL}/") for name in others):
+        warn(
+            f"The description of {quantized.label} refers to files in {OPTIONAL}/, which "
+            "output/merged will lack. Set quantized to a local folder that has them."
+        )
     return Folder(batches, small)
 
 
@@ -159,14 +166,19 @@ def _index_name(quantized: Checkpoint) -> str:
     return name if name.endswith(".safetensors" + INDEX_SUFFIX) else shards.INDEX
 
 
+def _is_one_file(path: str) -> bool:
+    return os.path.isfile(path) and not path.endswith(INDEX_SUFFIX)
+
+
 def _other_files(quantized: Checkpoint, tensors: Collection[str]) -> Iterator[Stored]:
-    """What else a local checkpoint holds, such as a model card or a quantiser's rotations."""
-    if quantized.hub is not None:
-        return
-    taken = {*quantized.shards, *quantized.companions, "SHA256SUMS"}
-    for name in sorted(set(os.listdir(quantized.folder)) - taken):
+    """What else a checkpoint's folder holds, such as a model card or a quantiser's rotations."""
+    names = set(os.listdir(quantized.folder))
+    if (quantized.folder / OPTIONAL).is_dir():
+        names.remove(OPTIONAL)
+        names.update(f"{OPTIONAL}/{name}" for name in os.listdir(quantized.folder / OPTIONAL))
+    for name in sorted(names - {*quantized.shards, *quantized.companions, "SHA256SUMS"}):
         path = quantized.folder / name
-        if name.startswith(".") or is_pickle(name) or name.endswith(INDEX_SUFFIX):
+        if path.name.startswith(".") or is_pickle(name) or name.endswith(INDEX_SUFFIX):
             continue
         if not path.is_file() or not name.isprintable() or "\\" in name:
             warn(f"{path} is left out of output/merged, which takes plain files only.")

@@ -15,6 +15,8 @@ from weightmill.errors import WeightmillError, warn
 from weightmill.formats.shards import json_file
 
 DESCRIPTION = re.compile(r"quant_model_description(_\w+)?\.json")
+# The key in a description, and the folder, of msmodelslim's rotation matrices.
+OPTIONAL = "optional"
 MODELOPT = "hf_quant_config.json"
 NOT_CONVERTED = "modules_to_not_convert"
 # Each method's list of the modules that it leaves alone.
@@ -62,6 +64,11 @@ def noted_as_float(
     if config != quantized.config:
         files[CONFIG] = json_file(config)
     return files
+
+
+def needs_optional(quantized: Checkpoint) -> bool:
+    paths = [path for name, path in quantized.companions.items() if DESCRIPTION.fullmatch(name)]
+    return any(read_json(path).get(OPTIONAL) for path in paths)
 
 
 def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:

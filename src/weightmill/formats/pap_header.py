@@ -63,9 +63,9 @@ def mask_of(config: DecoderConfig) -> bytes:
     return bytes(config.experts.mask) if config.experts else bytes(config.n_layer)
 
 
-def sized(data: bytes) -> bytes:
+def sized(*pieces: bytes) -> bytes:
     """A section, a token or a name: its length, then its bytes."""
-    return U32.pack(len(data)) + data
+    return b"".join((U32.pack(sum(map(len, pieces))), *pieces))
 
 
 def stored_shape(name: str, shape: Sequence[int]) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The canonical JSON of version 2 of .pap: sorted keys, no spaces, and UTF-8 left unescaped."""
 
+import io
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,9 @@ _encode = json.JSONEncoder(
 
 
 def canonical_json(value: Any) -> bytes:
-    return b"".join(map(str.encode, _pieces(value)))
+    text = io.BytesIO()
+    text.writelines(map(str.encode, _pieces(value)))
+    return text.getvalue()
 
 
 def _pieces(value: Any) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The tokenizer in a .pap: the vocabulary section of both versions, and version 2's additions."""
 
+import io
 import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -41,7 +42,10 @@ def vocabulary_section(
     """`merges` are pairs of `names`, which are the tokens as the source spells them."""
     ids = dict(zip(names, range(len(names)), strict=True))
     pairs = np.fromiter(map(ids.__getitem__, chain.from_iterable(merges)), "<u4")
-    return sized(b"".join(map(sized, raw)) + pairs.tobytes())
+    section = io.BytesIO()  # A join would take a hundred bytes of bookkeeping for each token.
+    section.writelines(map(sized, raw))
+    section.write(pairs.data)
+    return sized(section.getvalue())
 
 
 def parse_vocabulary(data: bytes, count: int, num_merges: int, label: str) -> Tokens:
@@ -79,7 +83,7 @@ def tokenizer_metadata(vocabulary: Vocabulary, raw: Sequence[bytes]) -> dict[str
 
 def tokenizer_section(vocabulary: Vocabulary) -> bytes:
     whole = vocabulary.sentencepiece or canonical_json(vocabulary.definition)
-    return sized(np.array(vocabulary.scores, "<f4").tobytes() + bytes(vocabulary.types) + whole)
+    return sized(np.array(vocabulary.scores, "<f4").tobytes(), bytes(vocabulary.types), whole)
 
 
 def _regular_spelling(raw: bytes, kind: TokenType, byte_level: bool) -> str:

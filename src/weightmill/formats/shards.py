@@ -1,5 +1,6 @@
 """What the targets that are themselves checkpoints have in common."""
 
+import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from weightmill.recipes.tensor import Tensor
 SINGLE = "model.safetensors"
 INDEX = SINGLE + INDEX_SUFFIX
 MAX_COMPANION_BYTES = 256 << 20
+TEXT_SUFFIXES = (".json", ".txt", ".jinja")
 
 
 def require_tensors(checkpoint: Checkpoint, target: str) -> None:
@@ -99,4 +101,6 @@ def _small_file(path: Path) -> bytes:
                 f"{path} has {size:,} bytes; the limit for a file beside the weights is "
                 f"{MAX_COMPANION_BYTES >> 20} MiB."
             )
-        return file.read()
+        data = file.read()
+    # transformers cannot load text that starts with a byte-order mark.
+    return data.removeprefix(codecs.BOM_UTF8) if path.suffix in TEXT_SUFFIXES else data

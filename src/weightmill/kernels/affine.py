@@ -8,7 +8,7 @@ from weightmill.kernels.cast import cast, cast_twin
 from weightmill.kernels.faults import Overflow
 
 BITS = (2, 3, 4, 5, 6, 8)
-GROUPS = (32, 64, 128)
+GROUP_SIZES = (32, 64, 128)
 
 
 def quantize_affine(matrix: Array, bits: int, group: int) -> tuple[Array, Array, Array]:
@@ -17,8 +17,9 @@ def quantize_affine(matrix: Array, bits: int, group: int) -> tuple[Array, Array,
     Raises NotFinite or Overflow.
     """
     *outer, columns = matrix.shape
-    if bits not in BITS or group not in GROUPS or columns % group:
+    if bits not in BITS or group not in GROUP_SIZES or columns % group:
         raise ValueError(f"cannot quantise rows of {columns} to {bits} bits in groups of {group}")
+    # mlx_streaming takes scales to be BF16, and MLX gives them the type of the weights.
     if matrix.dtype != NUMPY["BF16"]:
         matrix = cast(matrix, NUMPY["BF16"])
     kernel = native("quantize_affine")

@@ -1,71 +1,66 @@
 #include "avx2.h"
 
+/* `a` comes in panels of this many columns, each contiguous: its rows are often a power of two
+ * apart, and would evict each other from the cache. */
+#define PANEL 16
 /* Eight independent sums fill the pipeline, while each still runs over the rank in order. */
 #define ROWS 4
+#define STRIP (16 * PANEL)
 
-struct job {
-    const byte *base, *b, *a;
-    byte *out;
-    size_t rows, columns, rank;
-    float scale;
-};
+typedef float strip[ROWS][STRIP];
 
-/* Defines a function that merges as many columns from `left` on as fill pairs of `vector`, and
- * returns the first column that it left. */
-#define DEFINE_COLUMNS(name, vector)                                                            \
-    static size_t name(struct job job, size_t left) {                                           \
-        const size_t lanes = sizeof(vector) / 4;                                                \
-        const size_t right = job.columns - (job.columns - left) % (2 * lanes);                  \
-        for (size_t top = 0; top < job.rows; top += ROWS) {                                     \
-            size_t row[ROWS]; /* Past the end, the last row is done again. */                   \
-            for (size_t i = 0; i < ROWS; i++) row[i] = smaller(top + i, job.rows - 1);          \
-            for (size_t column = left; column < right; column += 2 * lanes) {                   \
-                vector sums[ROWS][2], value;                                                    \
-                for (size_t i = 0; i < ROWS; i++) sums[i][0] = sums[i][1] = (vector){0};        \
-                for (size_t k = 0; k < job.rank; k++) {                                         \
-                    for (size_t j = 0; j < 2; j++) {                                            \
-                        size_t at = k * job.columns + column + j * lanes;                       \
-                        memcpy(&value, job.a + 4 * at, sizeof value);                           \
-                        for (size_t i = 0; i < ROWS; i++)                                       \
-                            sums[i][j] += load(F32, job.b, row[i] * job.rank + k) * value;      \
-                    }                                                                           \
-                }                                                                               \
-                for (size_t i = 0; i < ROWS; i++) {                                             \
-                    for (size_t j = 0; j < 2; j++) {                                            \
-                        size_t at = row[i] * job.columns + column + j * lanes;                  \
-                        memcpy(&value, job.base + 4 * at, sizeof value);                        \
-                        value += job.scale * sums[i][j];                                        \
-                        memcpy(job.out + 4 * at, &value, sizeof value);                         \
-                    }                                                                           \
-                }                                                                               \
-            }                                                                                   \
-        }                                                                                       \
-        return right;                                                                           \
+/* Defines a function that multiplies rows of `b` by the panels of `width` columns. */
+#define DEFINE_PRODUCT(name, vector)                                                           \
+    static void name(const byte *b[ROWS], const byte *panels, size_t rank, size_t width,       \
+                     strip out) {                                                              \
+        const size_t lanes = sizeof(vector) / 4;                                               \
+        for (size_t left = 0; left < width; left += 2 * lanes) {                               \
+            const byte *a = panels + 4 * (left / PANEL * PANEL * rank + left % PANEL);         \
+            vector sums[ROWS][2], value;                                                       \
+            for (size_t i = 0; i < ROWS; i++) sums[i][0] = sums[i][1] = (vector){0};           \
+            for (size_t k = 0; k < rank; k++) {                                                \
+                for (size_t j = 0; j < 2; j++) {                                               \
+                    memcpy(&value, a + 4 * (k * PANEL + j * lanes), sizeof value);             \
+                    for (size_t i = 0; i < ROWS; i++) sums[i][j] += load(F32, b[i], k) * value; \
+                }                                                                              \
+            }                                                                                  \
+            for (size_t i = 0; i < 2 * ROWS; i++) {                                            \
+                value = sums[i / 2][i % 2];                                                    \
+                memcpy(&out[i / 2][left + i % 2 * lanes], &value, sizeof value);               \
+            }                                                                                  \
+        }                                                                                      \
     }
 
 typedef float four __attribute__((vector_size(16)));
-DEFINE_COLUMNS(by_fours, four)
+DEFINE_PRODUCT(by_fours, four)
+
+INLINE void add(enum kind kind, const byte *restrict base, const float *restrict sums, float scale,
+                byte *restrict out, size_t count) {
+    for (size_t i = 0; i < count; i++) store(F32, out, i, load(kind, base, i) + scale * sums[i]);
+}
 
 #ifdef AVX2
 typedef float eight __attribute__((vector_size(32)));
-AVX2 DEFINE_COLUMNS(by_eights, eight)
+AVX2 DEFINE_PRODUCT(by_eights, eight)
 #endif
 
-void add_low_rank(const byte *base, const byte *b, const byte *a, byte *out, size_t rows,
-                  size_t columns, size_t rank, float scale) {
-    struct job job = {base, b, a, out, rows, columns, rank, scale};
-    size_t done = 0;
+void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *panels, byte *out,
+                  size_t rows, size_t columns, size_t rank, float scale) {
+    void (*product)(const byte *[ROWS], const byte *, size_t, size_t, strip) = by_fours;
 #ifdef AVX2
-    if (use_avx2) done = by_eights(job, done);
+    if (use_avx2) product = by_eights;
 #endif
-    done = by_fours(job, done);
-    for (size_t row = 0; row < rows; row++) {
-        for (size_t column = done; column < columns; column++) {
-            float sum = 0;
-            for (size_t k = 0; k < rank; k++)
-                sum += load(F32, b, row * rank + k) * load(F32, a, k * columns + column);
-            size_t at = row * columns + column;
-            store(F32, out, at, load(F32, base, at) + scale * sum);
+    _Alignas(64) strip sums;
+    for (size_t top = 0; top < rows; top += ROWS) {
+        const byte *factors[ROWS]; /* Past the end, the last row is multiplied again. */
+        for (size_t i = 0; i < ROWS; i++) factors[i] = b + 4 * rank * smaller(top + i, rows - 1);
+        for (size_t left = 0; left < columns; left += STRIP) {
+            size_t width = smaller(STRIP, columns - left);
+            product(factors, panels + 4 * left * rank, rank, width, sums);
+            for (size_t i = 0; i < smaller(ROWS, rows - top); i++) {
+                size_t at = (top + i) * columns + left;
+                FOR_KIND(kind, add, base + at * width_of(kind), sums[i], scale, out + 4 * at, width);
+            }
         }
     }
 }

@@ -3,8 +3,10 @@
 import numpy as np
 
 from weightmill.dtypes import NUMPY, Array
-from weightmill.kernels.backend import native, raw
+from weightmill.kernels.backend import KIND, native, raw
 from weightmill.kernels.cast import cast
+
+PANEL = 16  # as in lora.c
 
 
 def add_low_rank(base: Array, b: Array, a: Array, scale: float) -> Array:
@@ -12,12 +14,18 @@ def add_low_rank(base: Array, b: Array, a: Array, scale: float) -> Array:
     (rows, rank), columns = b.shape, a.shape[1]
     if base.shape != (rows, columns) or len(a) != rank:
         raise ValueError(f"{b.shape} times {a.shape} cannot be added to {base.shape}")
-    base, b, a = (cast(matrix, NUMPY["F32"], check=False) for matrix in (base, b, a))
+    b, a = (cast(factor, NUMPY["F32"], check=False) for factor in (b, a))
     kernel = native("add_low_rank")
+    if kernel is None or base.dtype not in KIND:
+        base = cast(base, NUMPY["F32"], check=False)
     if kernel is None:
         return add_low_rank_twin(base, b, a, scale)
+    if columns % PANEL:
+        a = np.pad(a, ((0, 0), (0, -columns % PANEL)))
+    panels = a.reshape(rank, a.shape[1] // PANEL, PANEL).swapaxes(0, 1)
     out = np.empty(base.shape, np.float32)
-    kernel(raw(base), raw(b), raw(a), raw(out), rows, columns, rank, float(np.float32(scale)))
+    buffers = raw(base), KIND[base.dtype], raw(b), raw(panels), raw(out)
+    kernel(*buffers, rows, columns, rank, float(np.float32(scale)))
     return out
 
 

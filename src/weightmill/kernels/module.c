@@ -19,8 +19,8 @@ void widen_fp8(int type, const byte *codes, const byte *scales, byte *out, size_
                size_t columns, size_t block_rows, size_t block_columns);
 enum fault quantize_affine(const byte *values, byte *weight, byte *scales, byte *biases,
                            size_t groups, int bits, size_t group);
-void add_low_rank(const byte *base, const byte *b, const byte *a, byte *out, size_t rows,
-                  size_t columns, size_t rank, float scale);
+void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *panels, byte *out,
+                  size_t rows, size_t columns, size_t rank, float scale);
 
 bool use_avx2;
 
@@ -128,12 +128,14 @@ static PyObject *py_quantize_affine(PyObject *self, PyObject *args) {
 static PyObject *py_add_low_rank(PyObject *self, PyObject *args) {
     Py_buffer b[4];
     Py_ssize_t rows, columns, rank;
+    int kind;
     float scale;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*nnnf", &b[0], &b[1], &b[2], &b[3], &rows, &columns, &rank, &scale))
+    if (!PyArg_ParseTuple(args, "y*iy*y*w*nnnf", &b[0], &kind, &b[1], &b[2], &b[3], &rows, &columns,
+                          &rank, &scale))
         return NULL;
-    RUN_IF(holds(b[0], rows, columns, 4) && holds(b[1], rows, rank, 4) &&
-               holds(b[2], rank, columns, 4) && b[3].len == b[0].len,
-           add_low_rank(b[0].buf, b[1].buf, b[2].buf, b[3].buf, rows, columns, rank, scale));
+    RUN_IF(is_kind(kind) && holds(b[0], rows, columns, width_of(kind)) && holds(b[1], rows, rank, 4) &&
+               holds(b[2], rank, blocks_of(columns, 16), 16 * 4) && holds(b[3], rows, columns, 4),
+           add_low_rank(kind, b[0].buf, b[1].buf, b[2].buf, b[3].buf, rows, columns, rank, scale));
     return finish(fault, b, 4);
 }
 

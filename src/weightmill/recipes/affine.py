@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightmill.dtypes import NUMPY, Array
+from weightmill.dtypes import Array
+from weightmill.errors import WeightmillError
 from weightmill.kernels.affine import dequantize_affine, quantize_affine
-from weightmill.kernels.cast import cast
+from weightmill.kernels.faults import Overflow
 from weightmill.recipes.recipe import Recipe, naming_faults
 from weightmill.recipes.tensor import Tensor
-
-BITS = (2, 3, 4, 5, 6, 8)
-GROUP_SIZES = (32, 64, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +30,14 @@ class Affine(Recipe):
         scales, biases = [], []
         with naming_faults(self.tensor, "bf16"):
             for chunk in self.tensor.chunks():
-                # The runtime takes scales to be BF16, and MLX gives them the type of the weights.
-                rounded = chunk if self.tensor.dtype == "BF16" else cast(chunk, NUMPY["BF16"])
-                codes, scale, bias = quantize_affine(rounded, self.bits, self.group_size)
+                try:
+                    codes, scale, bias = quantize_affine(chunk, self.bits, self.group_size)
+                except Overflow:
+                    # The usual remedy, another dtype, does not apply to experts.
+                    raise WeightmillError(
+                        f"{self.tensor.name} holds values too large for affine quantisation. No "
+                        "trained weight is so large: use another copy of the checkpoint."
+                    ) from None
                 scales.append(scale)
                 biases.append(bias)
                 yield codes

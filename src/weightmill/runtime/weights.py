@@ -9,7 +9,7 @@ from weightmill.kernels.cast import cast
 from weightmill.recipes.tensor import Tensor
 from weightmill.recipes.views import Transposed
 
-# Decoding a matrix a chunk at a time, in the processor's cache, takes at most about twice as long as
+# Decoding a matrix a chunk at a time, in the processor's cache, takes about twice as long as
 # reading a float32 copy from memory. So only small models are worth keeping.
 KEPT_BYTES = 64 << 20
 
