@@ -47,7 +47,7 @@ class Bench:
     def run(
         self, name: str | None, command: list[str], expect: str = "", fails: bool = False
     ) -> None:
-        """Record the cost under `name`. `expect` must match the log, to show what work was timed."""
+        """Record the cost under `name`. `expect` must match the log, which shows the work done."""
         os.sync()
         log, planned = "", None
         start = time.perf_counter()

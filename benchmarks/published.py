@@ -39,7 +39,7 @@ def _converter_rows(bench: Bench, model: str, names: list[str], faster_by: float
 
 
 def _edit(source: Path, place: int) -> None:
-    """Flip the lowest bit of one weight. A new place each time keeps the result out of the cache."""
+    """Flip the lowest bit of one weight. A new place each time is never in the cache."""
     path = source / "model.safetensors"
     offset = read_header(path)[EDITED_TENSOR].offset + 2 * place
     with path.open("r+b") as file:

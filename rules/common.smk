@@ -114,9 +114,7 @@ def default_targets(wildcards):
     if is_reporting():
         paths = history.published()
     else:
-        paths = [
-            RUN.models.main.folder + name for name in RUN.models.main.settings.targets
-        ]
+        paths = [RUN.models.main.folder + name for name in RUN.models.main.settings.targets]
     return without_braces(paths)
 
 
@@ -135,9 +133,7 @@ def without_braces(paths):
 
 def downloaded(wildcards):
     found = needs.findings(checkpoints.check_source.get(**wildcards).output.findings)
-    return [
-        f"{JOBS}/{'download_weights' if found['download'] else 'check_source'}.done"
-    ]
+    return [f"{JOBS}/{'download_weights' if found['download'] else 'check_source'}.done"]
 
 
 def hashed(wildcards):
@@ -160,16 +156,12 @@ def last_step(wildcards):
     markers = history.last_step(folder, target)
     if not is_reporting():
         return markers or RUN.last_step(folder, target)
-    return markers + [
-        for_report(page, folder + target) for page in history.pages(folder, target)
-    ]
+    return markers + [for_report(page, folder + target) for page in history.pages(folder, target)]
 
 
 def for_report(page, output):
     category = output.replace("{", "(").replace("}", ")")
-    return report(
-        str(page), category=category, labels={"page": page.stem.replace("_", " ")}
-    )
+    return report(str(page), category=category, labels={"page": page.stem.replace("_", " ")})
 
 
 def verified(wildcards):

@@ -48,21 +48,15 @@ def link_mb(wildcards):
 
 
 def quantize_minutes(wildcards):
-    return needs.minutes(
-        linked_bytes(wildcards), needs.SLOWEST_QUANTIZE_BYTES_PER_SECOND
-    )
+    return needs.minutes(linked_bytes(wildcards), needs.SLOWEST_QUANTIZE_BYTES_PER_SECOND)
 
 
 def verify_mem_mb(wildcards):
     request = Build(jobs_of(wildcards)).note("request")
     allowed = request and request.settings.verify_memory
-    return needs.JOB_MEM_MB + (
-        needs.megabytes(allowed) if allowed else needs.VERIFY_MEM_MB
-    )
+    return needs.JOB_MEM_MB + (needs.megabytes(allowed) if allowed else needs.VERIFY_MEM_MB)
 
 
 def verify_minutes(wildcards):
-    size = needs.published_bytes(
-        f"{wildcards.folder}{wildcards.target}.provenance.json"
-    )
+    size = needs.published_bytes(f"{wildcards.folder}{wildcards.target}.provenance.json")
     return needs.VERIFY_MINUTES + needs.minutes(3 * size)

@@ -61,7 +61,7 @@ def cached_parts(cache):
 
 
 def assert_published(output):
-    """The checksums beside or inside the output hold, as sha256sum judges, and so does provenance."""
+    """sha256sum accepts the output's checksums, and its provenance agrees."""
     sums = output / "SHA256SUMS" if output.is_dir() else Path(f"{output}.sha256")
     subprocess.run(["sha256sum", "--quiet", "-c", sums.name], cwd=sums.parent, check=True)
     recorded = json.loads(Path(f"{output}.provenance.json").read_bytes())["sha256"]

@@ -81,7 +81,7 @@ def validate(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
     """Relative paths are taken from `folder`."""
-    values = {
+    values: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in validate(given).items()
         if name not in WORKFLOW_SETTINGS

@@ -6,9 +6,9 @@ import stat
 import time
 
 import pytest
-
 from projects import FP8, NATIVE, assert_published, cached_parts, native_sha256
 from support import build, finish, plan, sha256, start
+
 from weightmill.cli.main import main
 from weightmill.pipeline.encode import make_part
 

@@ -11,7 +11,6 @@ import time
 from contextlib import suppress
 
 import pytest
-
 from projects import (
     FP8,
     NATIVE,
@@ -24,6 +23,7 @@ from projects import (
     parts,
 )
 from support import build, command, finish, plan, require, run, sha256, snakemake, start
+
 from weightmill.errors import WeightmillError
 from weightmill.pipeline.encode import make_part
 from weightmill.pipeline.link import link_output

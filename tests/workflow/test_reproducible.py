@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from projects import LLAMA, NATIVE, PAP, assert_published, copy_of, edit_tensor, native_sha256
 from support import ROOT, build, command, run, snakemake, weightmill
 

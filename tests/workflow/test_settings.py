@@ -4,9 +4,9 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-
 from projects import NATIVE, PAP, assert_published, copy_of, native_sha256
 from support import ROOT, settings_for, snakemake
+
 from weightmill.configuration import WORKFLOW_SETTINGS, schema
 from weightmill.dag.models import as_typed
 from weightmill.errors import WeightmillError

@@ -2,9 +2,9 @@ import csv
 import json
 
 import pytest
-
 from projects import LLAMA, NATIVE, assert_published, copy_of, edit_tensor, native_sha256, parts
 from support import snakemake
+
 from weightmill.dag.sheet import read_sheet
 from weightmill.errors import WeightmillError
 

@@ -29,7 +29,7 @@ def mtp_prefixes(config: Mapping[str, Any], names: Iterable[str]) -> tuple[str, 
     """The prefixes of those MTP layers that are present."""
     first, count = text_config(config).get("num_hidden_layers"), declared_mtp_layers(config)
     numbered = range(first, first + count) if isinstance(first, int) else range(0)
-    found = set()
+    found: set[str] = set()
     for name in names:
         if name.startswith(_NAMED):
             found.update(prefix for prefix in _NAMED if name.startswith(prefix))

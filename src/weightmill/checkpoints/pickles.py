@@ -59,7 +59,8 @@ class _Storages:
         if any(legacy_view):
             raise UnpicklingError("it holds storage views from before torch 0.4")
         dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
-        storage = torch.UntypedStorage(count * dtype.itemsize, device="meta")
+        untyped: Any = torch.UntypedStorage
+        storage = untyped(count * dtype.itemsize, device="meta")
         self.nbytes.setdefault(key, storage.nbytes())
         self.keys[storage] = key
         typed: Any = torch.storage.TypedStorage

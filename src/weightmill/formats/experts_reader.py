@@ -111,7 +111,7 @@ def _blob(path: Path, layer: int, dims: Dims) -> Iterator[Expert]:
     index = read_json(index_path)
     listed = index.get("segments")
     segments, stride = {}, 0
-    for segment in listed if isinstance(listed, list) and listed else [None]:
+    for segment in listed if isinstance(listed, list) and listed else [{}]:
         match segment:
             case {"proj": str(projection), "tensor": str(part), "nbytes": int(size)} if (
                 projection in PROJECTIONS and part in PARTS

@@ -91,7 +91,7 @@ def _from_cache(build: Build, key: str, path: Path) -> str | None:
 
 
 def _run(program: Path, source: Path, output: Path, dtype: str, threads: int) -> None:
-    command = [program, source, output, dtype.upper(), str(threads)]
+    command = [str(program), str(source), str(output), dtype.upper(), str(threads)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode != 0 or not os.path.isfile(output):
         said = "\n".join(result.stderr.strip().splitlines()[-ERROR_LINES_SHOWN:])

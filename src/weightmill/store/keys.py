@@ -31,7 +31,7 @@ class Speller:
         return span
 
     def spell(self, value: Any, spans: list[Span], kinds: set[type]) -> str:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in PLAIN:
             return repr(value)
         if kind is tuple:
