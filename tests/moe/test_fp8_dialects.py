@@ -54,7 +54,9 @@ def test_all_codes_with_ragged_blocks_and_the_scale_in_another_shard(tmp_path, d
 @pytest.mark.parametrize("shape", [(), (1,), (576, 1)])
 def test_one_scale_for_the_tensor_or_each_row(tmp_path, method, shape):
     kept = {"a.bias": torch.ones(576), "norm.scale": torch.ones(4), "b.q_scale": torch.ones(8)}
-    dropped = {name: torch.ones(1) for name in ("a.input_scale", "a.input_scale_ub", "b.k_scale")}
+    kept["altup.correct_output_scale"] = torch.ones(8)
+    names = ("a.input_scale", "a.input_scale_ub", "a.input_zero_point", "b.k_scale")
+    dropped = {name: torch.ones(1) for name in names}
     scale = scales(shape).to(torch.bfloat16 if method == "compressed-tensors" else torch.float32)
     tensors = {"a.weight": codes(), "a.weight_scale": scale, **kept, **dropped}
     found = bf16(tmp_path, tensors, {"quantization_config": {"quant_method": method}})
@@ -154,6 +156,10 @@ INTEGERS = torch.ones(4, 4, dtype=torch.int8)
         ({W: torch.ones(4, 4), "a.weight_scale_inv": GRID}, {}, "may or may not"),
         ({"a.weight_scale_inv": GRID}, {}, "a.weight, which is missing"),
         ({W: INTEGERS, "a.weight_scale": GRID}, {}, "a.weight is quantised as I8. Supported"),
+        ({W: INTEGERS, "a.deq_scale": GRID}, {}, "a.weight is quantised as I8"),
+        ({"e.up": INTEGERS, "e.up_scale": GRID}, {}, "e.up is quantised as I8"),
+        ({"e.up": torch.ones(4, 4), "e.up_scale_inv": GRID}, {}, "may or may not"),
+        ({W: codes(), "a.scale": GRID, "a.weight_zero_point": GRID}, {}, "asymmetrically"),
         ({W: INTEGERS}, {"quant_method": "gptq"}, "GPTQ. Supported"),
         ({W: INTEGERS}, {"quant_method": "awq"}, "AWQ. Supported"),
         ({W: INTEGERS}, {"load_in_8bit": True}, "bitsandbytes. Supported"),

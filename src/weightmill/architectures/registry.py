@@ -13,7 +13,7 @@ from weightmill.architectures.gather import gather
 from weightmill.architectures.model import Decoder, DecoderConfig
 from weightmill.architectures.tying import Tie, settle_tie
 from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.mtp import declared_mtp_layers, mtp_prefixes
+from weightmill.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
 from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.recipes.tensor import Tensor
 from weightmill.tokenizers.load import read_vocabulary
@@ -83,15 +83,12 @@ def read_decoder(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Decod
 
 
 def _without_mtp(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    if prefixes := mtp_prefixes(checkpoint.config, list(tensors)):
+    prefixes = mtp_prefixes(checkpoint.config, list(tensors))
+    warn_of_absent_mtp(checkpoint.config, prefixes)
+    if prefixes:
         warn(
             f"{checkpoint.label} has MTP layers ({', '.join(prefixes)}), which this format cannot "
             "hold. They are left out; they serve speculative decoding only."
         )
         return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
-    if declared := declared_mtp_layers(checkpoint.config):
-        warn(
-            f"config.json of {checkpoint.label} declares {declared} MTP layer(s) that the "
-            "checkpoint does not hold. Building without them."
-        )
     return tensors

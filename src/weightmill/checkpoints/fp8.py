@@ -25,7 +25,10 @@ SUPPORTED = (
 )
 
 # These scale what an FP8 runtime computes, and mean nothing once the weights are BF16.
-_ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "activation_scale", "output_scale")
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_scale_ub", "input_zero_point"),
+    *("activation_scale", "output_scale"),
+)
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 _FOREIGN = {
     "qweight": "GPTQ or AWQ",
@@ -33,6 +36,7 @@ _FOREIGN = {
     "SCB": "bitsandbytes",
     "weight_packed": "packed compressed-tensors",
     "weight_scale_2": "NVFP4",
+    "weight_zero_point": "asymmetrically quantised",
 }
 
 
@@ -63,8 +67,8 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
         except WeightmillError as error:
             problems.add(str(error))
     quantized = bool(weights or scheme)
-    for name in [name for name in result if "scale" in name]:
-        if quantized and _scales_activations(name, result[name], scheme):
+    for name in [name for name in result if "scale" in name or "zero_point" in name]:
+        if quantized and _scales_activations(name, tensors, scheme):
             del result[name]
         elif complaint := _stray_scale(name, tensors, quantized):
             problems.add(complaint)
@@ -165,8 +169,8 @@ def _widened(
         )
         raise WeightmillError(
             f"{scale.name} has shape {list(scale.shape)}, which fits no FP8 dialect: {name} is "
-            f"{list(codes.shape)}, so it takes one scale, one per row, or {expected}. Check "
-            "quantization_config.weight_block_size in config.json."
+            f"{list(codes.shape)}, so it takes one scale, a column of one per row, or "
+            f"{expected}. Check quantization_config.weight_block_size in config.json."
         )
     if scale.shape != tiling.grids:
         scale = reshape(scale, tiling.grids)
@@ -204,25 +208,27 @@ def _tiling(shape: Shape, scale: Shape, blocks: tuple[Block, ...]) -> _Tiling | 
     return None
 
 
-def _scales_activations(name: str, tensor: Tensor, scheme: Mapping[str, Any]) -> bool:
+def _scales_activations(
+    name: str, tensors: Mapping[str, Tensor], scheme: Mapping[str, Any]
+) -> bool:
+    """Some architectures have learned vectors with like names, such as `correct_output_scale`."""
     if name.endswith(_CACHE_SCALES):
-        # Some architectures have a learned vector of the same name.
-        return tensor.size == 1 or bool(scheme.get("kv_cache_scheme"))
-    return name.endswith(_ACTIVATION_SCALES)
+        return tensors[name].size == 1 or bool(scheme.get("kv_cache_scheme"))
+    owners = [name.removesuffix(end) for end in _ACTIVATION_SCALES if name.endswith(end)]
+    return any(owner.endswith(".") or owner[:-1] in tensors for owner in owners)
 
 
 def _stray_scale(name: str, tensors: Mapping[str, Tensor], quantized: bool) -> str | None:
     """The complaint about a weight's scale that no FP8 weight has claimed."""
     module, _, last = name.rpartition(".")
-    if last not in ("weight_scale_inv", "weight_scale", "scale"):
-        return None
-    weight = tensors.get(f"{module}.weight")
-    if weight is not None and weight.dtype not in FLOATS:
+    stack = name.removesuffix("_inv").removesuffix("_scale").removesuffix("_weight")
+    weight = tensors.get(stack if stack != name and stack in tensors else f"{module}.weight")
+    if weight is not None and weight.dtype not in FLOATS | FP8:
         return f"{weight.name} is quantised as {weight.dtype}. {SUPPORTED}"
-    if last == "scale" or (last == "weight_scale" and not quantized):
+    if not (last.endswith("_scale_inv") or (last == "weight_scale" and quantized)):
         return None  # an ordinary parameter
     if weight is None:
-        return f"{name} is the scale of {module}.weight, which is missing. Get a complete copy."
+        return f"{name} is the scale of {stack}, which is missing. Get a complete copy."
     return (
         f"{name} is the scale of a weight that is {weight.dtype}, not FP8, so it may or may not "
         "have been applied. Use the FP8 checkpoint, or remove the scale if it has been."

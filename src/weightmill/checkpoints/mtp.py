@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+from weightmill.errors import warn
 
 COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 # Qwen3-Next and later, and MiMo.
@@ -36,6 +38,16 @@ def mtp_prefixes(config: Mapping[str, Any], names: Iterable[str]) -> tuple[str, 
         elif numbered and (match := _NUMBERED.match(name)) and int(match[1]) in numbered:
             found.add(match[0])
     return tuple(sorted(found))
+
+
+def warn_of_absent_mtp(config: Mapping[str, Any], prefixes: Collection[str]) -> None:
+    """`prefixes` are those present. A named one, such as `mtp.`, holds all the layers."""
+    declared = declared_mtp_layers(config)
+    if len(prefixes) < declared and not any(prefix in _NAMED for prefix in prefixes):
+        warn(
+            f"The source's config.json declares {declared} MTP layer(s), and the checkpoint holds "
+            f"{len(prefixes) or 'none'}. Building without those that are absent."
+        )
 
 
 def likely_prefixes(names: Iterable[str]) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from weightmill.checkpoints.checkpoint import Checkpoint
 from weightmill.checkpoints.fp8 import CONFIG_KEYS
+from weightmill.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
 from weightmill.checkpoints.names import CONFIG
 from weightmill.formats import safetensors, shards
 from weightmill.layout import Batch, Folder, nbytes
@@ -24,6 +25,7 @@ QUANTISATION_FILES = (
 def describe(sources: Sources, settings: Settings) -> Folder:
     checkpoint = sources.source
     shards.require_tensors(checkpoint, "output/bf16")
+    warn_of_absent_mtp(checkpoint.config, mtp_prefixes(checkpoint.config, checkpoint.tensors))
     return layout(checkpoint, sources.weights(checkpoint))
 
 

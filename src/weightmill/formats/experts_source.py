@@ -12,7 +12,7 @@ from weightmill.checkpoints.experts import (
     names_by_layer,
     read_layer,
 )
-from weightmill.checkpoints.mtp import mtp_prefixes, text_config
+from weightmill.checkpoints.mtp import mtp_prefixes, text_config, warn_of_absent_mtp
 from weightmill.checkpoints.names import SPLIT_META
 from weightmill.checkpoints.packed import open_split, read_split_meta
 from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
@@ -102,6 +102,7 @@ def _selected_names(
             "The source has no expert tensors, such as mlp.experts.0.gate_proj.weight or "
             "mlp.experts.gate_up_proj. output/experts needs the checkpoint of a mixture of experts."
         )
+    warn_of_absent_mtp(config, prefixes)
     if left_out:
         warn(f"The experts of the MTP layers ({', '.join(left_out)}) are left out.")
     return {number: layers[number] for number in _selected(layers, selection)}

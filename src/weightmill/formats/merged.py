@@ -37,6 +37,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     problems.raise_if_any()
     if settings.mtp_prefix is None:
         _require_same_model(source, quantized)
+        mtp.warn_of_absent_mtp(source.config, prefixes)
     return layout(quantized, source, prefixes, added, settings)
 
 

@@ -9,7 +9,6 @@
 #include <cpuid.h>
 #endif
 
-/* Declared here and not in a header, because every kernel's cache key covers the headers. */
 enum fault cast(enum kind from, enum kind to, const byte *values, byte *out, size_t count);
 void transpose(const byte *matrix, byte *out, size_t rows, size_t columns, size_t size);
 enum fault quantize_q8(enum kind kind, const byte *values, byte *out, size_t count);
