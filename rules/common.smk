@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from snakemake.dag import DAG
 from snakemake.io import IOFile
 from snakemake.persistence import PersistenceBase
 
@@ -28,6 +29,9 @@ AFTER_PUBLISHING = {"all", "sheet", "summarize", "verify_output"}
 # would copy the whole model aside and back, and `publish` already replaces it in one rename.
 PersistenceBase.backup_output = lambda self, path: None
 PersistenceBase.restore_output = lambda self, path: os.path.lexists(path)
+# After a failure, Snakemake would remove an empty output folder and its empty parents, and crash on
+# one that is a mount point.
+DAG.cleanup_workdir = lambda self: None
 
 
 wildcard_constraints:
@@ -165,13 +169,15 @@ def for_report(page, output):
 
 
 def verified(wildcards):
-    if RUN and not is_looking_back():
-        RUN.needs_verdict(wildcards.folder, wildcards.target)
-    return [ancient(f"{{folder}}{name}") for name in verified_with(wildcards.target)]
+    paths = [f"{{folder}}{name}" for name in verified_with(wildcards.target)]
+    if RUN and not is_looking_back() and RUN.needs_verdict(wildcards.folder, wildcards.target):
+        return paths
+    return [ancient(path) for path in paths]
 
 
 def summarized(wildcards):
-    return [ancient(f"{{folder}}{path}") for path in RUN.sheet(wildcards.folder)]
+    paths = [f"{{folder}}{path}" for path in RUN.sheet(wildcards.folder)]
+    return paths if RUN.summary else [ancient(path) for path in paths]
 
 
 def verification_environment(wildcards):

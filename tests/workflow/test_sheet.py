@@ -95,6 +95,10 @@ def test_rows_share_parts_and_the_summary_lists_them(tmp_path):
     assert set(snakemake(tmp_path, "output/summary.tsv", dtype="q8").jobs) == {"summarize"}
     assert list(summary(tmp_path)) == [("base", "model.pap")]
 
+    snakemake(tmp_path, "sheet", dtype="f32")
+    (base,) = summary(tmp_path).values()
+    assert (base["sha256"], base["verification"]) == (native_sha256("f32"), "passed")
+
 
 def test_bad_rows_do_not_stop_the_others(tmp_path):
     write_sheet(

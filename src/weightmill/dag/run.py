@@ -147,6 +147,12 @@ class Run:
         self.orders().remake(path)
         if not self.orders().executes:
             return
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            # Snakemake would stop here too, without a remedy.
+            raise SystemExit(
+                f"error: {path} is out of date, and is read-only. Make it writable, or set "
+                "another output_dir."
+            )
         if not self.started:
             self.started = True
             workspace.take_over(self.id, self.orders().forget)

@@ -32,13 +32,13 @@ def verify_output(build: Build) -> None:
     verdict = None if inquiry.force else build.cache.recall("verdicts", key)
     if verdict is None:
         verdict = _verify(build)
+        if verdict["passed"] and verdict["complete"]:
+            build.cache.remember("verdicts", key, verdict)
     text = json.dumps(verdict, indent=1, allow_nan=False).encode() + b"\n"
     if not verdict["passed"]:
         # Under a name of its own, because Snakemake removes the output of a job that fails.
         write_bytes(beside(output, FAILED), text)
         raise WeightmillError(f"{verdict['failure']}\nThe evidence is in {shown}{FAILED}.")
-    if verdict["complete"]:
-        build.cache.remember("verdicts", key, verdict)
     write_bytes(beside(output, PASSED), text)
     beside(output, FAILED).unlink(missing_ok=True)
     inquiry.stamp.renew()
