@@ -8,6 +8,7 @@ sys.path.insert(0, f"{workflow.basedir}/scripts")
 import package  # makes this workflow's own weightmill importable
 
 
+include: "rules/adjustments.smk"
 include: "rules/common.smk"
 include: "rules/resources.smk"
 

@@ -15,6 +15,8 @@ from benchmarks.floor import read_all
 
 HERE = Path(__file__).parent
 SNAKEMAKE = [sys.executable, "-m", "snakemake", "-j8"]
+# It runs no job. After even an empty one, Snakemake idles for a second, which would flatter us.
+EMPTY_WORKFLOW = 'rule all:\n    input: "Empty.smk"\n'
 EMPTY_RUN = [*SNAKEMAKE, "-s", "Empty.smk"]
 ENCODING_STARTS = re.compile(r"rule (dequantize_fp8|pack_experts|serialize_weights):")
 
@@ -42,7 +44,7 @@ class Bench:
         if self.folder.exists():
             shutil.rmtree(self.folder)
         self.folder.mkdir(parents=True)
-        (self.folder / "Empty.smk").write_text("rule all:\n    input: []\n")
+        (self.folder / "Empty.smk").write_text(EMPTY_WORKFLOW)
 
     def run(
         self, name: str | None, command: list[str], expect: str = "", fails: bool = False

@@ -1,13 +1,11 @@
-# What ties the rules to weightmill.dag: patterns, input functions and Snakemake's own settings.
+# What ties the rules to weightmill.dag: patterns and input functions.
 
 import os
 import re
 import sys
 from pathlib import Path
 
-from snakemake.dag import DAG
 from snakemake.io import IOFile
-from snakemake.persistence import PersistenceBase
 
 from weightmill.configuration import CONFIG
 from weightmill.dag import history, needs, workspace
@@ -24,14 +22,6 @@ LOGS = f"{workspace.STATE}/logs/_{{folder}}"
 FILE_TARGETS = "|".join(re.escape(t.name) for t in TARGETS.values() if not t.is_folder)
 FOLDER_TARGETS = "|".join(t.name for t in TARGETS.values() if t.is_folder)
 AFTER_PUBLISHING = {"all", "sheet", "summarize", "verify_output"}
-
-# An `update` output is not deleted before its job, which is why we use the flag. But Snakemake
-# would copy the whole model aside and back, and `publish` already replaces it in one rename.
-PersistenceBase.backup_output = lambda self, path: None
-PersistenceBase.restore_output = lambda self, path: os.path.lexists(path)
-# After a failure, Snakemake would remove an empty output folder and its empty parents, and crash on
-# one that is a mount point.
-DAG.cleanup_workdir = lambda self: None
 
 
 wildcard_constraints:

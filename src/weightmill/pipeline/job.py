@@ -1,6 +1,7 @@
 """One job's process: its arguments, its log, and how it ends."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,6 +56,9 @@ def run(step: Callable[[Job], object]) -> None:
             _fail(job.build, f"This is a bug in weightmill: {error!r}. See {log}.", file)
         finally:
             sys.stderr = terminal
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # All is written, and taking the interpreter apart costs a fifth of its start.
 
 
 def _fail(build: Build, message: str, log: TextIO) -> None:

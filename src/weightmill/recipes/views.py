@@ -69,7 +69,7 @@ class Taken(Tensor):
         # Rows that lie near each other in the source are read together.
         reach = max(1, CHUNK_ELEMENTS // max(1, len(cols)))
         blocks = wanted // reach
-        for block in np.unique(blocks):
+        for block in set(blocks.tolist()):
             places = np.flatnonzero(blocks == block)
             near = wanted[places]
             first, last = int(near.min()), int(near.max())
