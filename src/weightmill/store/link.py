@@ -1,9 +1,7 @@
 """The link: segments become a file, which is checked and hashed in the same pass."""
 
-import fcntl
 import hashlib
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,13 +11,15 @@ from typing import BinaryIO
 from xxhash import xxh3_64
 
 from weightmill.progress import Progress
-from weightmill.store.blueprint import Cached, Segment, Span
+from weightmill.store.blueprint import Cached, Segment, Span, length
 from weightmill.store.parts import Entry
 from weightmill.store.signatures import changed_during_build
+from weightmill.store.space import reflink, reserve
 
 BUFFER_BYTES = 1 << 20
 BUFFERS = 8
-FICLONE = 0x40049409  # linux/fs.h
+# Not a whole file at once: with keep_parts=false, parts make room for it as it grows.
+RESERVATION_BYTES = 64 * BUFFER_BYTES
 
 
 class DamagedPart(Exception):
@@ -43,13 +43,15 @@ class Linker:
         used: Callable[[int], None] = lambda position: None,
     ) -> str:
         """Returns the file's SHA-256. `used` hears the position of each segment once it is read."""
-        hasher = hashlib.sha256()
+        hasher, total, done = hashlib.sha256(), sum(map(length, segments)), 0
         with open(path, "wb", buffering=1 << 16) as file:
             cloned = _clone(segments, file)
             for buffer, filled in self._buffers(segments, used):
                 self.busy.append((self.hashing.submit(hasher.update, buffer[:filled]), buffer))
                 if not cloned:
-                    file.write(buffer[:filled])
+                    if done % RESERVATION_BYTES == 0:
+                        reserve(file, done, min(RESERVATION_BYTES, total - done))
+                    done += file.write(buffer[:filled])
                 self.progress.advance(filled)
         while self.busy:
             self.free.append(self._oldest())
@@ -125,16 +127,11 @@ class _Reader:
 def _clone(segments: Sequence[Segment], file: BinaryIO) -> bool:
     """Reflink a file that is a whole source file, where the file system can."""
     span = segments[0] if len(segments) == 1 else None
-    if sys.platform != "linux" or not isinstance(span, Span):
-        return False
-    if (span.offset, span.nbytes) != (0, os.path.getsize(span.path)):
-        return False
-    try:
-        with open(span.path, "rb") as source:
-            fcntl.ioctl(file.fileno(), FICLONE, source.fileno())
-    except OSError:
-        return False
-    return True
+    return (
+        isinstance(span, Span)
+        and (span.offset, span.nbytes) == (0, os.path.getsize(span.path))
+        and reflink(span.path, file)
+    )
 
 
 def sha256_of(path: Path) -> str:

@@ -14,6 +14,7 @@ from weightmill.progress import Progress
 from weightmill.store.atomic import replacing
 from weightmill.store.blueprint import Producer
 from weightmill.store.cache import Cache
+from weightmill.store.space import reserve
 
 BUFFER_BYTES = 1 << 20
 
@@ -68,6 +69,7 @@ def write_part(
     checksums = []
     with replacing(path) as temporary:
         with open(temporary, "wb", buffering=1 << 16) as file:
+            reserve(file, 0, sum(sizes))
             for producer in producers:
                 chunks = _bytes_of(producer)
                 for size in producer.sizes:
