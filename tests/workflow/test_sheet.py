@@ -39,6 +39,8 @@ def read(tmp_path, content):
         "Our models, by name of team\n\n" + CLEAN.replace("\n", "\n\n\t\t\n"),
         "sep=;\n" + CLEAN.replace("\t", ";").rstrip(),
         '"Name","SOURCE"," Dtype "\n"NA","my model","q8"\n# resting,,\n"007","","f16"\n',
+        "name,source,dtype,Notes\nNA,my model,q8,best\n,,,later\n007,,f16,\n",
+        f"```\n{CLEAN}```\n",
         "dtype\tname\tsource\nq8\tNA\tmy model\nf16\t007\n",
     ],
 )

@@ -13,6 +13,7 @@ from weightmill.targets import SUMMARY, TARGETS
 LARGEST_SHEET_BYTES = 16 << 20
 LONGEST_NAME_BYTES = 200
 SEPARATORS = "\t;,"
+NOTES = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
 BESIDE_TARGETS = ("", ".sha256", ".provenance.json", ".verify.json", ".verify.failed.json")
 RESERVED = {SUMMARY} | {target + ending for target in TARGETS for ending in BESIDE_TARGETS}
 
@@ -50,7 +51,9 @@ def read_sheet(path: Path) -> list[Row]:
     rows: dict[str, Row] = {}
     for line, cells in enumerate(body, start + 2):
         filled = {column: cell for column, cell in zip(columns, cells, strict=True) if cell}
-        if not filled or next(iter(filled.values())).startswith("#"):
+        is_comment = next(iter(filled.values()), "").startswith(("#", "```"))
+        filled = {column: cell for column, cell in filled.items() if column not in NOTES}
+        if is_comment or not filled:
             continue
         name = filled.pop("name", "")
         # Many file systems would give both the same folder.
@@ -99,7 +102,7 @@ def _check_columns(
             problems.add(f"{path} has two {column} columns.")
         elif column in WORKFLOW_SETTINGS:
             problems.add(f"{path}: {column} is the same for all rows, so it cannot be a column.")
-        elif column != "name" and column not in schema()["properties"]:
+        elif column not in {"name", *NOTES, *schema()["properties"]}:
             problems.add(f"{path}: {unknown_setting(column)}")
 
 
@@ -108,8 +111,10 @@ def _refuse_name(name: str) -> str | None:
         return "The row has no name."
     if name.lower() in RESERVED:
         return f"{name} is the name of a target, so it cannot be a row's. Rename the row."
-    if "/" in name or name.startswith(".") or not name.isprintable():
+    if "/" in name or name.startswith("."):
         return f"{name!r} cannot be a folder's name: leave out slashes and a leading dot."
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+        return f"{name!r} holds a control character, such as a tab or a line break."
     if "{" in name:
         return f"Snakemake would read the braces in {name} as a wildcard. Rename the row."
     if len(name.encode()) > LONGEST_NAME_BYTES:
