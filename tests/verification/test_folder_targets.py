@@ -3,7 +3,9 @@
 import shutil
 
 import pytest
+import torch
 from planting import check, edit_bytes, edit_json, edit_shard, failed, judge, statuses, verified
+from safetensors.torch import save_file
 from support import VECTORS, build, sha256
 
 FP8 = {"source": VECTORS / "fp8-mtp/source"}
@@ -41,6 +43,20 @@ def test_experts_at_other_widths(tmp_path, bits, group):
     settings = {**EXPERTS, "expert_bits": bits, "expert_group_size": group, "expert_layers": "1"}
     assert set(statuses(verified(tmp_path, "experts", **settings)).values()) == {"passed"}
     assert "bits as" in judge(tmp_path, "experts", **settings | {"expert_bits": 4})["failure"]
+
+
+def test_learned_scales_stay_and_those_of_the_runtime_go(tmp_path):
+    kept = ("altup.correct_output_scale",)
+    dropped = ("mlp.input_scale", "mlp.input_zero_point", "stack_scale", "stack_input_scale")
+    tensors = {f"model.{name}": torch.ones(2) for name in (*kept, *dropped)}
+    tensors["model.stack"] = torch.ones(2, 4, 4).to(torch.float8_e4m3fn)
+    source = tmp_path / "source"
+    source.mkdir()
+    save_file(tensors, source / "model.safetensors")
+    (source / "config.json").write_text("{}")
+    document = verified(tmp_path, "bf16", source=source)
+    assert failed(document) == set()
+    assert check(document, "tensors")["figures"]["tensors"] == 2
 
 
 def test_experts_that_pass_through_must_be_exact(tmp_path):

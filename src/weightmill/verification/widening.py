@@ -1,6 +1,7 @@
 """FP8 weights widened by a second route, which shares no arithmetic with the build's."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ from weightmill.recipes.tensor import CHUNK_ELEMENTS, Tensor
 
 Block = tuple[int, int]
 
-RUNTIME_SCALES = ("input_scale", "input_scale_ub", "activation_scale", "output_scale")
+RUNTIME_SCALE = re.compile(
+    r"(.*)([._])(?:input_scale|input_scale_ub|input_zero_point|activation_scale|output_scale)"
+)
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 
 
@@ -57,7 +60,7 @@ def widened(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[st
     result = {
         name: tensor
         for name, tensor in tensors.items()
-        if not ((weights or scheme) and _serves_runtime(name, tensor, scheme))
+        if not ((weights or scheme) and _serves_runtime(name, tensors, scheme))
     }
     for name, codes in weights.items():
         spellings = [name + ending for ending in ("_scale_inv", "_scale", "_weight_scale")]
@@ -70,10 +73,12 @@ def widened(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[st
     return result
 
 
-def _serves_runtime(name: str, tensor: Tensor, scheme: Mapping[str, Any]) -> bool:
+def _serves_runtime(name: str, tensors: Mapping[str, Tensor], scheme: Mapping[str, Any]) -> bool:
     if name.endswith(CACHE_SCALES):
-        return tensor.size == 1 or bool(scheme.get("kv_cache_scheme"))
-    return name.endswith(RUNTIME_SCALES)
+        return tensors[name].size == 1 or bool(scheme.get("kv_cache_scheme"))
+    # It belongs to a module or to a stack of experts. Any other such name is a learned vector.
+    match = RUNTIME_SCALE.fullmatch(name)
+    return match is not None and (match[2] == "." or match[1] in tensors)
 
 
 def _product(codes: Tensor, scales: Tensor, blocks: list[Block]) -> Product:
