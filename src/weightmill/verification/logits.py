@@ -27,7 +27,8 @@ LIMITS = {
     "f16": Limits(0.02, 0.005, 0.3),
     "bf16": Limits(0.1, 0.03),
     "q8": Limits(0.3, 0.1),
-    "q6": Limits(0.5, 0.4),
+    # No finer than q5: both store the output matrix as q6_k, and GPT-2's error is nearly all there.
+    "q6": Limits(0.7, 0.8),
     "q5": Limits(0.7, 0.8),
     "q4": Limits(1.0, 1.5),
     "q3": Limits(1.2, 3.0),
