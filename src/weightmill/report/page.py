@@ -1,6 +1,7 @@
 """summary.html: one target's size, checksums, settings and verification, in one offline page."""
 
 import base64
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -23,9 +24,11 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { text-align: left; vertical-align: top; padding: .25rem .9rem .25rem 0;
   border-bottom: 1px solid #e3e6ea }
 th { font-weight: 500; color: #59636e }
-th[scope=row] { width: 13rem }
+th[scope=row] { width: 15rem }
 td { overflow-wrap: anywhere; min-width: 4.5rem }
+code { font: 13px ui-monospace, monospace }
 img { max-width: 100% }
+.note { color: #59636e; margin: 0 0 .5rem }
 .verdict { padding: .6rem .9rem; border-left: 4px solid; white-space: pre-wrap }
 .passed { color: #176030; background: #e9f7ed }
 .failed { color: #a11a1a; background: #fdecec }
@@ -35,14 +38,24 @@ LABELS = {
     "top1_agreement": "Top-1 agreement",
     "clear_top1_agreement": "Top-1 agreement where clear",
     "kl_divergence": "KL divergence",
-    "typical_error": "Typical error, in spreads",
-    "peak_error": "Peak error, in spreads",
+    "kl": "KL divergence",
     "same_ids": "Prompts with the same ids",
     "differing": "Tokens that differ",
 }
+NOTES = {
+    "tensors": (
+        "Each value is read back and held to its encoding's error bound. A relative error is the "
+        "norm of the error over the norm of the source's values."
+    ),
+    "logits": (
+        "The limits bind each prompt. Typical and peak errors are counted in standard deviations "
+        "of the reference's logits, and KL divergence in nats."
+    ),
+}
+DIGEST = re.compile(r"\b[0-9a-f]{40,64}\b")
 PERCENTAGES = ("agreement", "relative_error", "error_rate")
 PROMPT_COLUMNS = (
-    *("name", "positions", "top1_agreement", "kl_divergence", "largest_logit_error"),
+    *("name", "positions", "top1_agreement", "kl_divergence", "typical_error", "peak_error"),
     *("reference_perplexity", "perplexity"),
 )
 
@@ -69,6 +82,7 @@ def write(
         _verdict(verified),
         *_origin(artifact, origin),
         *_checks(checks, plot),
+        *_libraries(verified["libraries"] if verified else {}),
         "</html>\n",
     ]
     (folder / PAGE).write_text("\n".join(parts), "utf-8", errors="replace")
@@ -131,6 +145,8 @@ def _checks(checks: Sequence[Mapping[str, Any]], plot: bytes | None) -> Iterator
         if check["reason"]:
             kind = "failed" if check["status"] == "failed" else "partial"
             yield f'<p class="verdict {kind}">{escape(check["reason"])}</p>'
+        if figures and check["name"] in NOTES:
+            yield f'<p class="note">{escape(NOTES[check["name"]])}</p>'
         tabular = ("layers", "worst", "prompts" if check["name"] == "logits" else "")
         plain = {key: value for key, value in figures.items() if key not in tabular and value != []}
         yield _facts({_label(key): _shown(key, value) for key, value in plain.items()})
@@ -144,17 +160,28 @@ def _checks(checks: Sequence[Mapping[str, Any]], plot: bytes | None) -> Iterator
             yield _records("Prompt", PROMPT_COLUMNS, figures["prompts"])
 
 
+def _libraries(versions: Mapping[str, str | None]) -> Iterator[str]:
+    if versions:
+        yield "<h2>Libraries at verification</h2>"
+        yield _facts({name: version or "not installed" for name, version in versions.items()})
+
+
 def _label(key: str) -> str:
     return LABELS.get(key, key.replace("_", " ").capitalize())
 
 
 def _shown(key: str, value: Any) -> str:
+    if key == "limits":  # None is no limit
+        set_limits = ((name, limit) for name, limit in value.items() if limit is not None)
+        return "; ".join(f"{_label(name)} ≤ {_shown(name, limit)}" for name, limit in set_limits)
     if isinstance(value, Mapping):
-        return ", ".join(f"{inner} {_shown(inner, item)}" for inner, item in value.items())
+        return ", ".join(f"{_shown(inner, item)} in {inner}" for inner, item in value.items())
     if isinstance(value, list):
         return ", ".join(map(str, value))
     if isinstance(value, float):
-        return f"{100 * value:.3g}%" if key.endswith(PERCENTAGES) else f"{value:.4g}"
+        number, unit = (100 * value, "%") if key.endswith(PERCENTAGES) else (value, "")
+        digits = 3 if unit else 4
+        return (f"{number:,.0f}" if 1e3 <= number < 1e9 else f"{number:.{digits}g}") + unit
     if value is None:
         return "none"
     return f"{value:,}" if type(value) is int else str(value)
@@ -167,7 +194,7 @@ def _records(title: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any
 
 def _facts(facts: Mapping[str, Any]) -> str:
     rows = (
-        f'<tr><th scope="row">{escape(key)}</th><td>{escape(_shown(key, value))}</td></tr>'
+        f'<tr><th scope="row">{escape(key)}</th>{_cell(_shown(key, value))}</tr>'
         for key, value in facts.items()
     )
     return f"<div><table>{''.join(rows)}</table></div>" if facts else ""
@@ -175,7 +202,9 @@ def _facts(facts: Mapping[str, Any]) -> str:
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head = "".join(f"<th>{escape(text)}</th>" for text in heads)
-    body = "".join(
-        f"<tr>{''.join(f'<td>{escape(str(cell))}</td>' for cell in row)}</tr>" for row in rows
-    )
+    body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
     return f"<div><table><tr>{head}</tr>{body}</table></div>"
+
+
+def _cell(value: object) -> str:
+    return "<td>" + DIGEST.sub(r"<code>\g<0></code>", escape(str(value))) + "</td>"

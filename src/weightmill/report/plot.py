@@ -29,12 +29,13 @@ def error_by_layer(layers: Sequence[Mapping[str, Any]]) -> bytes:
             lines += axes.plot(numbers, percent, style, color=colour, markersize=3.5, linewidth=1.2)
             labels.append(f"{stack[:24]} {label}".strip())
     axes.set(xlabel="Layer", ylabel="Relative error")
+    axes.set_title("Quantisation error by layer", loc="left")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}%"))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e3e6ea")
-    legend = figure.legend(lines, labels, loc="outside upper center", ncols=4, frameon=False)
+    legend = figure.legend(lines, labels, loc="outside lower center", ncols=4, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a stack's name comes from the checkpoint
     picture = io.BytesIO()
