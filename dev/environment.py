@@ -17,12 +17,18 @@ LOCK = ROOT / "requirements.lock"
 MUTEX = ROOT / ".build" / "setup.lock"
 KERNELS = ROOT / "src" / "weightmill" / "kernels"
 OLDEST_PYTHON = (3, 11)
+LINES_SHOWN = 20
 
 
 def run(purpose: str, *command: object) -> None:
     print(f"setup: {purpose}", file=sys.stderr, flush=True)
     line = [str(word) for word in command]
-    if subprocess.run(line, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
+    done = subprocess.run(
+        line, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace"
+    )
+    if done.returncode:
+        # pip names the packages in a conflict on its standard output alone.
+        print(*done.stdout.splitlines()[-LINES_SHOWN:], sep="\n", file=sys.stderr)
         sys.exit(f"setup: {purpose} failed. Mend the cause above and run this again.")
 
 
@@ -37,17 +43,11 @@ def create() -> None:
 
 
 def install(extras: list[str]) -> None:
-    pip = (PYTHON, "-m", "pip", "install", "-q", "--disable-pip-version-check", "-c", LOCK.name)
+    pip = (PYTHON, "-m", "pip", "install", "--disable-pip-version-check", "-c", LOCK.name)
     project = f".[{','.join(extras)}]" if extras else "."
     # An isolated build would fetch a setuptools that the lock file does not govern.
     run("installing setuptools", *pip, "setuptools")
-    run(
-        "installing the locked packages",
-        *pip,
-        "--no-build-isolation",
-        "-e",
-        project,
-    )
+    run("installing the locked packages", *pip, "--no-build-isolation", "-e", project)
 
 
 def update_packages(extras: list[str]) -> None:

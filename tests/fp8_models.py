@@ -37,6 +37,7 @@ def signatures(tensors):
 
 def files_of(folder):
     paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    paths = [path for path in paths if path.name != ".snakemake_timestamp"]
     return {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in paths}
 
 

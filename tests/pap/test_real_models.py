@@ -34,7 +34,7 @@ MOST_DIVERGENCE = {"f32": 1e-6, "f16": 1e-4, "q8": 2e-2}
 def reference(request):
     """transformers' ids and logits over the prompt and its greedy continuation."""
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
     repo, revision = request.param, MODELS[request.param]
     tokenizer = AutoTokenizer.from_pretrained(repo, revision=revision)
@@ -47,6 +47,7 @@ def reference(request):
     return SimpleNamespace(
         settings={"source": repo, "revision": revision, "keep_parts": False},
         tokenizer=tokenizer,
+        as_published=PreTrainedTokenizerFast.from_pretrained(repo, revision=revision),
         ids=ids[0].tolist(),
         logits=logits,
     )
@@ -72,19 +73,13 @@ def test_the_file_computes_what_transformers_does(work, reference, dtype):
     logits = Runner(model).feed(reference.ids)
     theirs, ours = log_probabilities(reference.logits), log_probabilities(logits)
     divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=-1).mean()
-    print(
-        "FIG",
-        dtype,
-        divergence,
-        np.abs(logits - reference.logits).max(),
-        len(logits),
-        path.stat().st_size,
-    )
     assert divergence < MOST_DIVERGENCE[dtype]
     if dtype == "f32":
         assert np.abs(logits - reference.logits).max() < 1e-3
         codec = Codec(model.vocabulary)
-        assert codec.encode(TEXT) == reference.tokenizer.encode(TEXT)
+        assert codec.encode(PROMPT) == reference.ids[:-NEW_TOKENS]
+        # AutoTokenizer drops the digit split that SmolLM2's tokenizer.json has.
+        assert codec.encode(TEXT) == reference.as_published.encode(TEXT)
         assert codec.decode(codec.encode(TEXT)) == TEXT
         assert model.vocabulary.chat_templates.get("default") == reference.tokenizer.chat_template
     if dtype == "f16":

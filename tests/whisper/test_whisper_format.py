@@ -39,7 +39,7 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
     path = tmp_path_factory.mktemp("speech") / "speech.wav"
-    command = [require("espeak-ng"), "-v", "en-us", "-s", "140", "-w", path, SENTENCE]
+    command = [require("flite"), "-voice", "slt", "-o", path, "-t", SENTENCE]
     subprocess.run(command, check=True)
     return path
 

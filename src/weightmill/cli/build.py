@@ -7,6 +7,21 @@ from typing import NoReturn
 
 from weightmill.workflow_files import WORKFLOW
 
+HELP = """usage: weightmill build -j CORES [TARGET ...] [FLAG ...] [--config KEY=VALUE ...]
+
+Run the workflow in the current folder. `snakemake --help` lists the flags.
+
+targets:
+{targets}
+  output/<target>.verify.json
+  sheet
+
+settings:
+{settings}
+
+example:
+  weightmill build -j8 output/model.gguf --config source=./my-model dtype=q8"""
+
 
 def snakemake_command(arguments: Sequence[str]) -> list[str]:
     words = list(arguments)
@@ -22,5 +37,20 @@ def snakemake_command(arguments: Sequence[str]) -> list[str]:
 
 
 def become_snakemake(arguments: Sequence[str]) -> NoReturn:
+    if {"-h", "--help"} & set(arguments):
+        print(_help())
+        sys.exit(0)
     command = snakemake_command(arguments)
     os.execv(command[0], command)
+
+
+def _help() -> str:
+    from textwrap import fill, indent
+
+    from weightmill.configuration import schema
+    from weightmill.targets import TARGETS
+
+    targets = "\n".join(f"  output/{name}" for name in TARGETS)
+    return HELP.format(
+        targets=targets, settings=indent(fill(", ".join(schema()["properties"])), "  ")
+    )
