@@ -41,7 +41,7 @@ rule download_weights:
 
 
 rule hash_tensors:
-    """Digest each tensor of the files that have changed since they were last hashed."""
+    """Digest each tensor in a batch of changed files, if they are too many for the plan's job."""
     input:
         downloaded,
     output:
@@ -50,7 +50,7 @@ rule hash_tensors:
         f"{JOBS}/hash_tensors/{{number}}.log",
     conda:
         "../envs/weightmill.yaml"
-    threads: 8
+    threads: 4
     resources:
         mem_mb=needs.JOB_MEM_MB,
         disk_mb=1,
@@ -62,7 +62,7 @@ rule hash_tensors:
 
 
 checkpoint plan_parts:
-    """Give each part its key, and list those that the cache lacks."""
+    """Give each part a key from the digests of its tensors, and list those that the cache lacks."""
     input:
         hashed,
     output:
@@ -71,7 +71,7 @@ checkpoint plan_parts:
         f"{JOBS}/plan_parts.log",
     conda:
         "../envs/weightmill.yaml"
-    threads: 1
+    threads: 4
     resources:
         mem_mb=needs.JOB_MEM_MB,
         disk_mb=1,

@@ -3,4 +3,6 @@ import package  # noqa: F401
 from weightmill.pipeline.encode import make_part
 from weightmill.pipeline.job import run
 
+# Freeing one large block stops glibc from handing each window's pages back to the kernel.
+bytes(16 << 20)
 run(lambda job: make_part(job.build, job.number))

@@ -6,4 +6,4 @@ from weightmill.pipeline.job import run
 from weightmill.pipeline.plan import plan_parts
 
 gc.disable()  # A layout is many small objects and no garbage. Collecting takes a third of the time.
-run(lambda job: plan_parts(job.build))
+run(lambda job: plan_parts(job.build, job.threads))

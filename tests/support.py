@@ -76,7 +76,7 @@ def plan(job):
         download_weights(job)
     for batch in range(len(found["hashing"])):
         hash_tensors(job, batch, threads=2)
-    return plan_parts(job)["jobs"]
+    return plan_parts(job, threads=2)["jobs"]
 
 
 def finish(job, parts):

@@ -1,7 +1,9 @@
 """A cache that is shared, collected, or not kept."""
 
 import fcntl
+import hashlib
 import os
+import random
 import stat
 import time
 
@@ -31,6 +33,16 @@ def age(cache, days):
 def missing_parts(folder, dtype):
     (folder / "output" / "model.pap").unlink(missing_ok=True)
     return len(plan(start(folder, "model.pap", source=NATIVE, dtype=dtype)))
+
+
+def test_a_file_large_enough_to_be_reserved_has_its_own_bytes_and_no_more(tmp_path):
+    source = tmp_path / "source"
+    source.write_bytes(random.Random(0).randbytes(1_000_003) * 75)
+    segments = [b"head", Span(str(source), 1, 75_000_000), b"tail"]
+    expected = b"head" + source.read_bytes()[1:75_000_001] + b"tail"
+    linker = Linker({}, Progress("", len(expected)), has_spare_core=True)
+    assert linker.link(tmp_path / "out", segments) == hashlib.sha256(expected).hexdigest()
+    assert sha256(tmp_path / "out") == hashlib.sha256(expected).hexdigest()
 
 
 def test_gc_removes_by_age_and_a_use_counts(tmp_path, cache, capsys):

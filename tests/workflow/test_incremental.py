@@ -104,6 +104,19 @@ def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
     assert sha256(tmp_path / "work" / PAP) == native_sha256("q8")
 
 
+def test_a_large_source_is_hashed_in_batches_and_only_where_it_changed(tmp_path):
+    workflow, source = copy_of_workflow(tmp_path / "workflow"), copy_of(FP8, tmp_path / "source")
+    check = workflow / "src/weightmill/pipeline/check.py"
+    check.write_text(check.read_text().replace("JOB_BYTES = 16 << 30", "JOB_BYTES = 1"))
+    run = snakemake(tmp_path, "output/bf16", workflow=workflow, source=source)
+    assert run.jobs["hash_tensors"] == 2
+    edit_tensor(sorted(source.glob("*.safetensors"))[0], layer=0)
+    run = snakemake(tmp_path, "output/bf16", workflow=workflow, source=source)
+    assert run.jobs["hash_tensors"] == 0 and parts(run) == {"dequantize_fp8": 1}
+    afresh = build(tmp_path / "afresh", "bf16", source=source)
+    assert assert_published(tmp_path / "output/bf16") == assert_published(afresh)
+
+
 def test_a_damaged_or_deleted_output_is_repaired(tmp_path, source, built):
     checksum, provenance = (
         built.with_suffix(".pap.sha256"),

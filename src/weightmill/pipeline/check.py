@@ -50,10 +50,11 @@ def check_source(build: Build) -> dict[str, Any]:
     build.save("inventory", Inventory(origins, extents, signatures, watched, batches))
     if build.target.has_weights:
         _mention_twins(build)
+    sizes = [sum(_total(extents[path]) for path in batch) for batch in batches]
     return {
         "download": any(origin.downloads for origin in origins.values()),
         "source_bytes": sum(map(_total, extents.values())),
-        "hashing": [sum(_total(extents[path]) for path in batch) for batch in batches],
+        "hashing": sizes if len(sizes) > 1 else [],  # the plan's own job hashes a single batch
     }
 
 

@@ -8,18 +8,17 @@ from pathlib import Path
 
 from weightmill.errors import WeightmillError, warn
 from weightmill.pipeline.build import Build
+from weightmill.pipeline.checksums import SUMS, checksum_line
 from weightmill.pipeline.encode import encode
-from weightmill.pipeline.plan import Plan
 from weightmill.pipeline.receipts import WHOLE, read_receipt
 from weightmill.pipeline.staging import Linked, staged_files
+from weightmill.pipeline.tickets import Plan
 from weightmill.progress import Progress
 from weightmill.store.atomic import TEMPORARY_SUFFIX, remove, replacing
 from weightmill.store.blueprint import Blueprint, Cached
 from weightmill.store.link import DamagedPart, Linker
 from weightmill.store.parts import Entry, discard_part, find_part
 from weightmill.store.signatures import check_unchanged
-
-SUMS = "SHA256SUMS"
 
 
 def link_output(build: Build) -> None:
@@ -61,7 +60,8 @@ def _link_file(build: Build, plan: Plan, blueprint: Blueprint, path: Path) -> st
     repairs: Counter[int] = Counter()
     while True:
         entries = {number: entry(number) for number in range(len(plan.tickets))}
-        linker = Linker(entries, Progress(f"{build.request.shown}: linking", blueprint.nbytes))
+        progress = Progress(f"{build.request.shown}: linking", blueprint.nbytes)
+        linker = Linker(entries, progress, has_spare_core=True)
         try:
             return linker.link(path, blueprint.segments, used)
         except DamagedPart as damaged:
@@ -116,10 +116,3 @@ def _link_folder(
     sums = b"".join(checksum_line(files[name], name) for name in sorted(files))
     place(SUMS, hashlib.sha256(sums).hexdigest(), sums)
     return files, batches
-
-
-def checksum_line(sha256: str, name: str) -> bytes:
-    """As sha256sum writes it, which marks a line whose name is escaped."""
-    escaped = name.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
-    mark = "" if escaped == name else "\\"
-    return f"{mark}{sha256}  {escaped}\n".encode(errors="surrogateescape")

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from weightmill.pipeline.build import Build
 from weightmill.pipeline.disk import check_room
-from weightmill.pipeline.hashing import signature_of
+from weightmill.pipeline.hashing import hash_tensors, signature_of
 from weightmill.pipeline.inventory import Inventory
 from weightmill.pipeline.provenance import describe_inputs
 from weightmill.pipeline.receipts import WHOLE, Receipt, inside, read_receipt, strays
 from weightmill.pipeline.staging import staged_files
+from weightmill.pipeline.tickets import Plan, Ticket
 from weightmill.store.blueprint import Blueprint, Span, outline
 from weightmill.store.digests import digest_file, digest_of
 from weightmill.store.link import sha256_of
@@ -21,33 +21,13 @@ from weightmill.store.signatures import Signature, check_unchanged, signature
 from weightmill.targets import needs_llama_quantize
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """A part's job."""
-
-    label: str
-    key: str
-    files_key: str  # of the files that the job makes in a folder target
-    nbytes: int
-    signatures: dict[str, Signature]  # of the source files that its key was taken from
-
-
-@dataclass(frozen=True)
-class Plan:
-    key: str
-    tickets: list[Ticket]
-    signatures: dict[str, Signature]
-    intact: dict[str, str]  # files of the old output that are as we published them: their SHA-256
-    kept: dict[str, list[str]]  # by files_key, the batches whose files are all intact
-    is_published: bool  # the old output is the new one
-    reused: int
-
-
-def plan_parts(build: Build) -> dict[str, Any]:
+def plan_parts(build: Build, threads: int = 1) -> dict[str, Any]:
     blueprint: Blueprint = build.load("blueprint")
     inventory: Inventory = build.load("inventory")
     signatures = {path: signature_of(inventory, path) for path in inventory.extents}
     check_unchanged(signatures)
+    if len(inventory.batches) == 1:
+        hash_tensors(build, 0, threads)
     digests = {}
     for path, extents in inventory.extents.items():
         found = digest_file(build.cache, path, signatures[path], extents)

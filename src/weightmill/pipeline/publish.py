@@ -6,11 +6,11 @@ from pathlib import Path
 
 from weightmill.errors import WeightmillError
 from weightmill.pipeline.build import Build, beside
-from weightmill.pipeline.link import SUMS, checksum_line
-from weightmill.pipeline.plan import Plan
+from weightmill.pipeline.checksums import SUMS, checksum_line
 from weightmill.pipeline.provenance import document
 from weightmill.pipeline.receipts import WHOLE, Receipt, inside, state, write_receipt
 from weightmill.pipeline.staging import Linked
+from weightmill.pipeline.tickets import Plan
 from weightmill.progress import human_size
 from weightmill.store.atomic import remove, write_bytes
 from weightmill.store.signatures import changed_during_build, signature

@@ -14,12 +14,10 @@ from weightmill.progress import Progress
 from weightmill.store.blueprint import Cached, Segment, Span, length
 from weightmill.store.parts import Entry
 from weightmill.store.signatures import changed_during_build
-from weightmill.store.space import reflink, reserve
+from weightmill.store.space import Room, reflink
 
 BUFFER_BYTES = 1 << 20
 BUFFERS = 8
-# Not a whole file at once: with keep_parts=false, parts make room for it as it grows.
-RESERVATION_BYTES = 64 * BUFFER_BYTES
 
 
 class DamagedPart(Exception):
@@ -28,10 +26,12 @@ class DamagedPart(Exception):
 
 
 class Linker:
-    """Writes files. SHA-256 is the slowest stage, so it has a thread of its own."""
+    """Writes files. SHA-256 has a thread of its own, which helps the writer when it is ahead."""
 
-    def __init__(self, entries: Mapping[int, Entry], progress: Progress) -> None:
-        self.entries, self.progress = entries, progress
+    def __init__(
+        self, entries: Mapping[int, Entry], progress: Progress, has_spare_core: bool = False
+    ) -> None:
+        self.entries, self.progress, self.has_spare_core = entries, progress, has_spare_core
         self.hashing = ThreadPoolExecutor(1)
         self.free = [memoryview(bytearray(BUFFER_BYTES)) for _ in range(BUFFERS)]
         self.busy: deque[tuple[Future[None], memoryview]] = deque()
@@ -43,18 +43,21 @@ class Linker:
         used: Callable[[int], None] = lambda position: None,
     ) -> str:
         """Returns the file's SHA-256. `used` hears the position of each segment once it is read."""
-        hasher, total, done = hashlib.sha256(), sum(map(length, segments)), 0
-        with open(path, "wb", buffering=1 << 16) as file:
+        hasher = hashlib.sha256()
+        with open(path, "w+b", buffering=1 << 16) as file:
             cloned = _clone(segments, file)
+            room = Room(file, sum(map(length, segments)))
             for buffer, filled in self._buffers(segments, used):
+                is_hasher_idle = not self.busy or self.busy[-1][0].done()
                 self.busy.append((self.hashing.submit(hasher.update, buffer[:filled]), buffer))
                 if not cloned:
-                    if done % RESERVATION_BYTES == 0:
-                        reserve(file, done, min(RESERVATION_BYTES, total - done))
-                    done += file.write(buffer[:filled])
+                    room.advance(filled)
+                    if self.has_spare_core and is_hasher_idle:
+                        self.hashing.submit(room.fetch_pages)
+                    file.write(buffer[:filled])
                 self.progress.advance(filled)
-        while self.busy:
-            self.free.append(self._oldest())
+            while self.busy:
+                self.free.append(self._oldest())
         return hasher.hexdigest()
 
     def _oldest(self) -> memoryview:

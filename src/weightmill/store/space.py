@@ -1,12 +1,15 @@
 """What Linux's file systems can do to make a large write cheaper. Elsewhere these do nothing."""
 
 import fcntl
+import os
 import sys
 from typing import BinaryIO
 
 FICLONE = 0x40049409  # linux/fs.h
-FALLOC_FL_KEEP_SIZE = 1  # linux/falloc.h
 SMALLEST_RESERVATION_BYTES = 8 << 20
+# Not a whole file at once: with keep_parts=false, parts make room for it as it grows.
+RESERVATION_BYTES = 64 << 20
+FETCH_BYTES = 2 << 20
 
 
 def reserve(file: BinaryIO, offset: int, nbytes: int) -> None:
@@ -17,7 +20,35 @@ def reserve(file: BinaryIO, offset: int, nbytes: int) -> None:
 
     # Not os.posix_fallocate, which writes every block where the file system cannot reserve it.
     # A failure is left for the writes to meet.
-    CDLL(None).fallocate(file.fileno(), FALLOC_FL_KEEP_SIZE, c_int64(offset), c_int64(nbytes))
+    CDLL(None).fallocate(file.fileno(), 0, c_int64(offset), c_int64(nbytes))
+
+
+class Room:
+    """Keeps a file of known size ready ahead of its writer."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.file, self.descriptor, self.size = file, file.fileno(), size
+        self.written = self.reserved = self.fetched = 0
+        # Network file systems have no block device, and would send the zeros over the wire.
+        self.is_local = sys.platform == "linux" and os.major(os.fstat(self.descriptor).st_dev) > 0
+
+    def advance(self, nbytes: int) -> None:
+        self.written += nbytes
+        if self.reserved < min(self.written + RESERVATION_BYTES // 2, self.size):
+            more = min(RESERVATION_BYTES, self.size - self.reserved)
+            reserve(self.file, self.reserved, more)
+            self.reserved += more
+
+    def fetch_pages(self) -> None:
+        """Have the page cache hold some reserved blocks, from any thread.
+
+        In a virtual machine whose host lends memory on demand, getting the pages is most of the
+        cost of a write, and only one thread at a time can write to a file.
+        """
+        start = max(self.fetched, (self.written // FETCH_BYTES + 3) * FETCH_BYTES)
+        if self.is_local and start < self.reserved:
+            self.fetched = start + FETCH_BYTES
+            os.posix_fadvise(self.descriptor, start, FETCH_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def reflink(source: str, file: BinaryIO) -> bool:
