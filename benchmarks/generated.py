@@ -36,7 +36,7 @@ def fp8(bench: Bench) -> list[Row]:
         size = bench.build(name, source, "bf16")
         bench.floor(f"{name}, floor", source, size)
         bench.build(lean, source, "bf16", keep_parts=False)
-        bench.build(merged, source, "merged", quantized=quantized)
+        bench.build(merged, source, "merged", quantized=quantized, mtp_prefix="model.layers.2.")
         bench.build(experts, source, "experts")
     return [
         floor_row(bench, name, 1.5),

@@ -13,6 +13,9 @@ from support import build, finish, plan, sha256, start
 
 from weightmill.cli.main import main
 from weightmill.pipeline.encode import make_part
+from weightmill.progress import Progress
+from weightmill.store.blueprint import Span
+from weightmill.store.link import Linker
 
 DAY = 86400
 
