@@ -1,5 +1,7 @@
 """The C kernels give the bytes and the faults of their twins, at every vector width."""
 
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,6 +17,7 @@ from kernel_cases import (
 )
 
 from weightmill.dtypes import NUMPY
+from weightmill.errors import WeightmillError
 from weightmill.kernels.affine import BITS, GROUP_SIZES, quantize_affine
 from weightmill.kernels.cast import cast
 from weightmill.kernels.fp8 import widen_fp8
@@ -22,6 +25,7 @@ from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
 from weightmill.kernels.lora import add_low_rank
 from weightmill.kernels.q8 import dequantize_q8, q8_bytes, quantize_q8
 from weightmill.kernels.transpose import transpose
+from weightmill.recipes.tensor import Stored
 
 pytestmark = needs_c
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -98,3 +102,14 @@ def test_lora(shape, rank, scale, data):
     shapes = (shape, (shape[0], rank), (rank, shape[1]))
     base, b, a = (data.draw(arrays(each, wild=False)) for each in shapes)
     assert_c_equals_twin(add_low_rank, base, b, a, scale)
+
+
+def test_columns_of_a_file_and_a_file_that_ends_too_soon(tmp_path):
+    matrix = np.random.default_rng(0).integers(0, 1 << 16, (50, 30), np.uint16)
+    path = tmp_path / "matrix"
+    path.write_bytes(b"odd" + matrix.tobytes())
+    stored = Stored("m", "U16", matrix.shape, str(path), 3)
+    assert np.array_equal(stored.read(range(4, 50), range(7, 19)), matrix[4:, 7:19])
+    os.truncate(path, 3 + 2 * (49 * 30 + 10))
+    with pytest.raises(WeightmillError, match="ends inside m"):
+        stored.read(range(4, 50), range(7, 19))

@@ -39,7 +39,16 @@ INLINE void add(enum kind kind, const byte *restrict base, const float *restrict
     for (size_t i = 0; i < count; i++) store(F32, out, i, load(kind, base, i) + scale * sums[i]);
 }
 
+#define DEFINE_SUM(name)                                                                    \
+    static void name(enum kind kind, const byte *base, const float *sums, float scale,      \
+                     byte *out, size_t count) {                                             \
+        FOR_KIND(kind, add, base, sums, scale, out, count);                                 \
+    }
+
+DEFINE_SUM(add_fours)
+
 #ifdef AVX2
+AVX2 DEFINE_SUM(add_eights)
 typedef float eight __attribute__((vector_size(32)));
 AVX2 DEFINE_PRODUCT(by_eights, eight)
 #endif
@@ -47,8 +56,9 @@ AVX2 DEFINE_PRODUCT(by_eights, eight)
 void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *panels, byte *out,
                   size_t rows, size_t columns, size_t rank, float scale) {
     void (*product)(const byte *[ROWS], const byte *, size_t, size_t, strip) = by_fours;
+    void (*sum)(enum kind, const byte *, const float *, float, byte *, size_t) = add_fours;
 #ifdef AVX2
-    if (use_avx2) product = by_eights;
+    if (use_avx2) product = by_eights, sum = add_eights;
 #endif
     _Alignas(64) strip sums;
     for (size_t top = 0; top < rows; top += ROWS) {
@@ -59,7 +69,7 @@ void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *p
             product(factors, panels + 4 * left * rank, rank, width, sums);
             for (size_t i = 0; i < smaller(ROWS, rows - top); i++) {
                 size_t at = (top + i) * columns + left;
-                FOR_KIND(kind, add, base + at * width_of(kind), sums[i], scale, out + 4 * at, width);
+                sum(kind, base + at * width_of(kind), sums[i], scale, out + 4 * at, width);
             }
         }
     }

@@ -20,6 +20,8 @@ enum fault quantize_affine(const byte *values, byte *weight, byte *scales, byte 
                            size_t groups, int bits, size_t group);
 void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *panels, byte *out,
                   size_t rows, size_t columns, size_t rank, float scale);
+size_t read_columns(int descriptor, byte *out, size_t rows, size_t width, int64_t offset,
+                    int64_t stride);
 
 bool use_avx2;
 
@@ -138,6 +140,21 @@ static PyObject *py_add_low_rank(PyObject *self, PyObject *args) {
     return finish(fault, b, 4);
 }
 
+static PyObject *py_read_columns(PyObject *self, PyObject *args) {
+    Py_buffer b[1];
+    int descriptor;
+    Py_ssize_t rows, width;
+    long long offset, stride;
+    size_t done = 0;
+    if (!PyArg_ParseTuple(args, "iw*nnLL", &descriptor, &b[0], &rows, &width, &offset, &stride))
+        return NULL;
+    RUN_IF(holds(b[0], rows, width, 1),
+           done = read_columns(descriptor, b[0].buf, rows, width, offset, stride));
+    if (fault == MISFIT) return finish(fault, b, 1);
+    PyBuffer_Release(b);
+    return PyLong_FromSize_t(done);
+}
+
 static bool has_avx2(void) {
 #ifdef AVX2
     /* Older versions of clang cannot name F16C to __builtin_cpu_supports. */
@@ -162,6 +179,7 @@ static PyMethodDef methods[] = {
     {"widen_fp8", py_widen_fp8, METH_VARARGS, NULL},
     {"quantize_affine", py_quantize_affine, METH_VARARGS, NULL},
     {"add_low_rank", py_add_low_rank, METH_VARARGS, NULL},
+    {"read_columns", py_read_columns, METH_VARARGS, NULL},
     {"allow_avx2", py_allow_avx2, METH_O, "For tests of the portable loops. Says if AVX2 is now used."},
     {NULL, NULL, 0, NULL},
 };

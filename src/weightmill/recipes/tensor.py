@@ -9,6 +9,7 @@ import numpy as np
 
 from weightmill.dtypes import NAME, NUMPY, Array
 from weightmill.errors import WeightmillError
+from weightmill.kernels.columns import read_columns
 
 # Small enough that a chunk stays in the processor's cache from one step to the next.
 CHUNK_ELEMENTS = 1 << 19
@@ -59,8 +60,11 @@ class Tensor:
         if self.size == 0:
             return
         rows, cols, grain = self.rows, range(self.cols), self.grain
+        height = max(1, CHUNK_ELEMENTS // self.cols)
         for start in range(0, rows, grain):
-            yield self.read(range(start, min(start + grain, rows)), cols)
+            band = self.read(range(start, min(start + grain, rows)), cols)
+            for top in range(0, len(band), height):
+                yield band[top : top + height]
 
     def load(self) -> Array:
         """The whole tensor in its shape. Not bounded in memory."""
@@ -84,8 +88,8 @@ class Stored(Tensor):
             if len(cols) == self.cols:
                 self._fill(descriptor, window.reshape(-1), start)
             else:
-                for index, row in enumerate(window):
-                    self._fill(descriptor, row, start + index * stride)
+                for index in range(read_columns(descriptor, window, start, stride), len(rows)):
+                    self._fill(descriptor, window[index], start + index * stride)
         finally:
             os.close(descriptor)
         return window.view(dtype)

@@ -10,8 +10,9 @@ from weightmill.dtypes import NUMPY, Array
 from weightmill.kernels.transpose import transpose as transpose_matrix
 from weightmill.recipes.tensor import CHUNK_ELEMENTS, Constant, Stored, Tensor
 
-# A band of a transposed matrix costs one pass over the source's rows, so bands are wide.
-BAND_BYTES = 32 << 20
+# A band of a transposed matrix costs one pass over the source's rows, so bands are wide. Three are in
+# memory at once: the last one, and this one before and after transposing.
+BAND_BYTES = 48 << 20
 
 
 def _shifted(span: range, by: int) -> range:
@@ -51,8 +52,9 @@ class Transposed(Tensor):
 
     @property
     def grain(self) -> int:
-        # Counted as float32, which a step beneath or above this one may widen the band to.
-        return max(1, BAND_BYTES // (4 * max(1, self.cols)))
+        # A step beneath this one may hold its own copies of the band, as float32.
+        size = NUMPY[self.dtype].itemsize if isinstance(self.source, Stored) else 6
+        return max(1, BAND_BYTES // (size * max(1, self.cols)))
 
     def read(self, rows: range, cols: range) -> Array:
         return transpose_matrix(self.source.read(cols, rows))
