@@ -10,8 +10,8 @@ from weightmill.dtypes import NUMPY, Array
 from weightmill.kernels.transpose import transpose as transpose_matrix
 from weightmill.recipes.tensor import CHUNK_ELEMENTS, Constant, Stored, Tensor
 
-# A band of a transposed matrix costs one pass over the source's rows, so bands are wide. Three are in
-# memory at once: the last one, and this one before and after transposing.
+# A band of a transposed matrix costs one pass over the source's rows, so bands are wide. Three
+# are in memory at once: the last one, and this one before and after transposing.
 BAND_BYTES = 48 << 20
 
 
