@@ -13,6 +13,7 @@ from weightmill.pipeline.staging import Linked
 from weightmill.pipeline.tickets import Plan
 from weightmill.progress import human_size
 from weightmill.store.atomic import remove, write_bytes
+from weightmill.store.retiring import freed_in_background
 from weightmill.store.signatures import changed_during_build, signature
 
 
@@ -73,7 +74,8 @@ def _replace(build: Build, new: Path) -> None:
     if os.path.lexists(build.output) and (build.target.is_folder or build.output.is_dir()):
         remove(build.staging / "previous")
         os.rename(build.output, build.staging / "previous")
-    os.replace(new, build.output)
+    with freed_in_background(build.output):
+        os.replace(new, build.output)
 
 
 def _drop_other_verdicts(output: Path, sha256: str) -> None:
