@@ -6,6 +6,8 @@ import os
 import random
 import stat
 import time
+from contextlib import suppress
+from glob import glob
 
 import pytest
 from projects import FP8, NATIVE, assert_published, cached_parts, native_sha256
@@ -16,6 +18,7 @@ from weightmill.pipeline.encode import make_part
 from weightmill.progress import Progress
 from weightmill.store.blueprint import Span
 from weightmill.store.link import Linker
+from weightmill.store.retiring import freed_in_background, release_pages
 
 DAY = 86400
 
@@ -36,6 +39,28 @@ def age(cache, days):
 def missing_parts(folder, dtype):
     (folder / "output" / "model.pap").unlink(missing_ok=True)
     return len(plan(start(folder, "model.pap", source=NATIVE, dtype=dtype)))
+
+
+def test_retiring_a_large_file_changes_no_byte_and_leaves_nothing_holding_it(tmp_path):
+    def is_the_old_file(link):
+        with suppress(OSError):  # the process has ended, or is another user's
+            return os.readlink(link) == f"{old} (deleted)"
+
+    old, new = tmp_path / "old", tmp_path / "new"
+    content = random.Random(0).randbytes(1 << 20) * 65
+    with open(old, "wb") as file:
+        file.write(content)
+        os.fsync(file.fileno())
+    release_pages(old)
+    assert old.read_bytes() == content
+    new.write_bytes(b"new")
+    with freed_in_background(old):
+        os.replace(new, old)
+    assert old.read_bytes() == b"new"
+    deadline = time.monotonic() + 60
+    while any(map(is_the_old_file, glob("/proc/[0-9]*/fd/2"))):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_a_file_large_enough_to_be_reserved_has_its_own_bytes_and_no_more(tmp_path):

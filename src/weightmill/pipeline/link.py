@@ -18,7 +18,6 @@ from weightmill.store.atomic import TEMPORARY_SUFFIX, remove, replacing
 from weightmill.store.blueprint import Blueprint, Cached
 from weightmill.store.link import DamagedPart, Linker
 from weightmill.store.parts import Entry, discard_part, find_part
-from weightmill.store.retiring import release_pages
 from weightmill.store.signatures import check_unchanged
 
 
@@ -37,7 +36,6 @@ def link_output(build: Build) -> None:
         if build.target.is_folder:
             linked = Linked(path, *_link_folder(build, plan, blueprint, temporary))
         else:
-            release_pages(build.output)
             linked = Linked(path, {WHOLE: _link_file(build, plan, blueprint, temporary)})
         check_unchanged(plan.signatures)
     build.save("linked", linked)

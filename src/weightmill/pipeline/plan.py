@@ -17,6 +17,7 @@ from weightmill.store.blueprint import Blueprint, Span, outline
 from weightmill.store.digests import digest_file, digest_of
 from weightmill.store.link import sha256_of
 from weightmill.store.parts import find_part
+from weightmill.store.retiring import release_pages
 from weightmill.store.signatures import Signature, check_unchanged, signature
 from weightmill.targets import needs_llama_quantize
 
@@ -47,6 +48,7 @@ def plan_parts(build: Build, threads: int = 1) -> dict[str, Any]:
     encoded = {job["number"] for job in jobs if job["rule"] != "assemble_files"}
     if not is_published:
         _check_room(build, blueprint, jobs, encoded)
+        release_pages(build.output)
     plan = Plan(key, tickets, signatures, intact, kept, is_published, len(tickets) - len(encoded))
     build.save("plan", plan)
     for job in jobs:
