@@ -63,13 +63,14 @@ def test_retiring_a_large_file_changes_no_byte_and_leaves_nothing_holding_it(tmp
         time.sleep(0.01)
 
 
-def test_a_file_large_enough_to_be_reserved_has_its_own_bytes_and_no_more(tmp_path):
+@pytest.mark.parametrize("used", [None, lambda position: None], ids=["at once", "gradually"])
+def test_a_file_large_enough_to_be_reserved_has_its_own_bytes_and_no_more(tmp_path, used):
     source = tmp_path / "source"
     source.write_bytes(random.Random(0).randbytes(1_000_003) * 75)
     segments = [b"head", Span(str(source), 1, 75_000_000), b"tail"]
     expected = b"head" + source.read_bytes()[1:75_000_001] + b"tail"
     linker = Linker({}, Progress("", len(expected)), has_spare_core=True)
-    assert linker.link(tmp_path / "out", segments) == hashlib.sha256(expected).hexdigest()
+    assert linker.link(tmp_path / "out", segments, used) == hashlib.sha256(expected).hexdigest()
     assert sha256(tmp_path / "out") == hashlib.sha256(expected).hexdigest()
 
 

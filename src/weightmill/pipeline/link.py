@@ -54,16 +54,17 @@ def _link_file(build: Build, plan: Plan, blueprint: Blueprint, path: Path) -> st
     spent_at = {position: key for key, position in last_uses.items()}
 
     def used(position: int) -> None:
-        if position in spent_at and not build.request.settings.keep_parts:
+        if position in spent_at:
             discard_part(build.parts, spent_at[position])
 
+    keeps_parts = build.request.settings.keep_parts
     repairs: Counter[int] = Counter()
     while True:
         entries = {number: entry(number) for number in range(len(plan.tickets))}
         progress = Progress(f"{build.request.shown}: linking", blueprint.nbytes)
         linker = Linker(entries, progress, has_spare_core=True)
         try:
-            return linker.link(path, blueprint.segments, used)
+            return linker.link(path, blueprint.segments, None if keeps_parts else used)
         except DamagedPart as damaged:
             label = plan.tickets[damaged.number].label
             repairs[damaged.number] += 1

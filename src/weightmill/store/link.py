@@ -40,13 +40,13 @@ class Linker:
         self,
         path: Path,
         segments: Sequence[Segment],
-        used: Callable[[int], None] = lambda position: None,
+        used: Callable[[int], None] | None = None,
     ) -> str:
-        """Returns the file's SHA-256. `used` hears the position of each segment once it is read."""
+        """Returns the file's SHA-256. `used` frees the segment at a position, once it is read."""
         hasher = hashlib.sha256()
         with open(path, "w+b", buffering=1 << 16) as file:
             cloned = _clone(segments, file)
-            room = Room(file, sum(map(length, segments)))
+            room = Room(file, sum(map(length, segments)), gradually=used is not None)
             for buffer, filled in self._buffers(segments, used):
                 is_hasher_idle = not self.busy or self.busy[-1][0].done()
                 self.busy.append((self.hashing.submit(hasher.update, buffer[:filled]), buffer))
@@ -66,7 +66,7 @@ class Linker:
         return buffer
 
     def _buffers(
-        self, segments: Sequence[Segment], used: Callable[[int], None]
+        self, segments: Sequence[Segment], used: Callable[[int], None] | None
     ) -> Iterator[tuple[memoryview, int]]:
         """The file's bytes in full buffers, so that small segments cost no write of their own."""
         buffer, filled = self.free.pop(), 0
@@ -77,7 +77,8 @@ class Linker:
                     if filled == BUFFER_BYTES:
                         yield buffer, filled
                         buffer, filled = self.free.pop() if self.free else self._oldest(), 0
-            used(position)
+            if used:
+                used(position)
         yield buffer, filled
 
 

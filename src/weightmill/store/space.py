@@ -7,8 +7,7 @@ from typing import BinaryIO
 
 FICLONE = 0x40049409  # linux/fs.h
 SMALLEST_RESERVATION_BYTES = 8 << 20
-# Not a whole file at once: with keep_parts=false, parts make room for it as it grows.
-RESERVATION_BYTES = 64 << 20
+GRADUAL_RESERVATION_BYTES = 64 << 20
 FETCH_BYTES = 2 << 20
 
 
@@ -26,7 +25,9 @@ def reserve(file: BinaryIO, offset: int, nbytes: int) -> None:
 class Room:
     """Keeps a file of known size ready ahead of its writer."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
+    def __init__(self, file: BinaryIO, size: int, gradually: bool) -> None:
+        """At once is faster: a later reservation may wait for the disk, behind our own writes."""
+        self.step = GRADUAL_RESERVATION_BYTES if gradually else size
         self.file, self.descriptor, self.size = file, file.fileno(), size
         self.written = self.reserved = self.fetched = 0
         # Network file systems have no block device, and would send the zeros over the wire.
@@ -34,8 +35,8 @@ class Room:
 
     def advance(self, nbytes: int) -> None:
         self.written += nbytes
-        if self.reserved < min(self.written + RESERVATION_BYTES // 2, self.size):
-            more = min(RESERVATION_BYTES, self.size - self.reserved)
+        if self.reserved < min(self.written + self.step // 2, self.size):
+            more = min(self.step, self.size - self.reserved)
             reserve(self.file, self.reserved, more)
             self.reserved += more
 
