@@ -11,6 +11,8 @@ from weightmill.pipeline.receipts import read_receipt, sealed, write_receipt
 from weightmill.pipeline.summary import write_summary
 from weightmill.targets import SUMMARY
 
+# Small notes go with their run's folder, later. Now each deletion could wait for a busy disk.
+LARGEST_KEPT_NOTE_BYTES = 4 << 20
 STOPPED = "The run stopped first. --keep-going builds all that can be built."
 
 
@@ -39,7 +41,8 @@ def close(run: Run, succeeded: bool) -> None:
     print("", *lines, "", sep="\n", file=sys.stderr, flush=True)
     if succeeded:
         for note in (RUNS / run.id).glob("*/*/*.pickle"):
-            note.unlink()
+            if note.stat().st_size > LARGEST_KEPT_NOTE_BYTES:
+                note.unlink()
 
 
 def _seal(build: Build) -> None:
