@@ -24,9 +24,9 @@ def test_an_edit_redoes_one_shard_or_layer_and_damage_is_repaired(tmp_path):
             assert fp8.read_json(output / f"{name}.provenance.json")
         return [jobs[rule] for rule in RULES.values()]
 
-    bf16, merged, experts = run()
-    assert (bf16, experts) == (5, 2)
-    assert merged >= 1
+    # bf16 and merged share the MTP shard's part. Built at once, either could encode it.
+    assert snakemake(output.parent, "output/bf16", **settings).jobs["dequantize_fp8"] == 5
+    assert run() == [0, 2, 2]
 
     fp8.edit(source, "model.layers.2.mlp.experts.1.up_proj.weight")
     assert run() == [1, 0, 1]
