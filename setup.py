@@ -11,12 +11,12 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 WORKFLOW_FOLDERS = ("rules", "scripts", "config", "envs", "profiles")
-KERNELS = Path("src/weightmill/kernels")
+KERNELS = Path("src/weightmill/tensors/kernels")
 STAMP = runpy.run_path(str(KERNELS / "stamp.py"))
 DIGEST = STAMP["source_digest"](KERNELS)
 
 NATIVE = Extension(
-    "weightmill.kernels._native",
+    "weightmill.tensors.kernels._native",
     sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
     depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000"), ("SOURCE_DIGEST", f'"{DIGEST}"')],
@@ -52,7 +52,7 @@ class BuildPackage(build_py):
         super().run()
         if self.editable_mode:
             return
-        workflow = package / "workflow"
+        workflow = package / "bundled"
         for folder in WORKFLOW_FOLDERS:
             shutil.copytree(folder, workflow / folder, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy("Snakefile", workflow)

@@ -14,14 +14,14 @@ import numpy as np
 from benchmarks.bench import Bench
 from benchmarks.rows import Row
 from weightmill.dtypes import NUMPY, Array
-from weightmill.kernels.affine import quantize_affine
-from weightmill.kernels.backend import twin_reason
-from weightmill.kernels.cast import cast
-from weightmill.kernels.fp8 import widen_fp8
-from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
-from weightmill.kernels.lora import add_low_rank
-from weightmill.kernels.q8 import dequantize_q8, quantize_q8
-from weightmill.kernels.transpose import transpose
+from weightmill.tensors.kernels.affine import quantize_affine
+from weightmill.tensors.kernels.backend import twin_reason
+from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.kernels.fp8 import widen_fp8
+from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.tensors.kernels.lora import add_low_rank
+from weightmill.tensors.kernels.q8 import dequantize_q8, quantize_q8
+from weightmill.tensors.kernels.transpose import transpose
 
 # A band of 128 rows is one of the engine's chunks, and one row of FP8 blocks.
 COLUMNS, BLOCK, RANK = 4096, 128, 16

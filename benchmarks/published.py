@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.bench import Bench, script, workflow
 from benchmarks.rows import Row, disk_rows, floor_row, idle_row, memory_row, peer_row
-from weightmill.checkpoints.safetensors import read_header
+from weightmill.sources.checkpoints.safetensors import read_header
 
 GRANITE = ("ibm-granite/granite-3.1-1b-a400m-instruct", "0da7a48b0276d500ce5922fd2b33944091fc6c09")
 SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")

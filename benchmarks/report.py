@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.bench import Bench
 from benchmarks.rows import Row
-from weightmill.kernels.backend import active
+from weightmill.tensors.kernels.backend import active
 
 Results = dict[str, dict[str, Any]]  # by group: hardware, rows and costs
 MET, MISSED = "#2b7bba", "#d1495b"

@@ -5,12 +5,22 @@ additionalProperties: false
 properties:
   source: { type: string }
   revision: { type: string }
-  dtype:
+  dtype: &dtype
     type: string
-    enum: [f32, f16, bf16, q8, q4_0, q2_k, q3_k_s, q3_k_m, q3_k_l, q4_k_s, q4_k_m, q5_k_s, q5_k_m, q6_k, q4_1, q5_0, q5_1, iq4_nl, iq4_xs]
+    enum: [f32, f16, bf16, q8, q4_0, q2_k, q3_k_s, q3_k_m, q3_k_l, q4_k_s, q4_k_m, q5_k_s, q5_k_m, q6_k, q4_1, q5_0, q5_1, iq4_nl, iq4_xs, q2_k_s, iq1_s, iq1_m, iq2_xxs, iq2_xs, iq2_s, iq2_m, iq3_xxs, iq3_xs, iq3_s, iq3_m, tq1_0, tq2_0, mxfp4_moe]
   pap_version: { type: string, enum: [auto, "1", "2"] }
   context_length: { type: integer, minimum: 1 }
   gguf_pre_tokenizer: { type: string, pattern: '^[A-Za-z0-9_.-]+$' }
+  imatrix: { type: string }
+  calibration: { type: string }
+  tensor_types: { type: string }
+  task: { type: string, enum: [generate, embed, rerank] }
+  model_name: { type: string }
+  quants: { type: array, minItems: 1, items: *dtype }
+  evaluation: { type: string }
+  max_file_size: { type: integer, format: size, minimum: 1 }
+  mlx_bits: { type: integer, enum: [2, 3, 4, 5, 6, 8, 16] }
+  mlx_group_size: { type: integer, enum: [32, 64, 128] }
   quantized: { type: string }
   quantized_revision: { type: string }
   mtp_prefix: { type: string }
@@ -36,7 +46,7 @@ properties:
     minItems: 1
     items:
       type: string
-      enum: [model.pap, model.gguf, model.ncnn.param, model.ncnn.bin, model_tokenizer.bin, ggml-model.bin, bf16, merged, experts]
+      enum: [model.pap, model.gguf, mmproj.gguf, imatrix.gguf, release, mlx, model.ncnn.param, model.ncnn.bin, model_tokenizer.bin, ggml-model.bin, bf16, merged, experts]
   verify: { type: boolean }
   verify_memory: { type: integer, format: size, minimum: 1 }
   keep_parts: { type: boolean }

@@ -15,7 +15,7 @@ PYTHON = VENV / "bin" / "python"
 RECORD = VENV / "weightmill.json"
 LOCK = ROOT / "requirements.lock"
 MUTEX = ROOT / ".build" / "setup.lock"
-KERNELS = ROOT / "src" / "weightmill" / "kernels"
+KERNELS = ROOT / "src" / "weightmill" / "tensors" / "kernels"
 OLDEST_PYTHON = (3, 11)
 LINES_SHOWN = 20
 

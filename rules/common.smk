@@ -7,13 +7,15 @@ from pathlib import Path
 
 from snakemake.io import IOFile
 
-from weightmill.configuration import CONFIG
-from weightmill.dag import history, needs, workspace
-from weightmill.dag.closing import close
-from weightmill.dag.models import as_typed
-from weightmill.dag.run import Orders, Run, job_folder
+from weightmill.configuration.values import CONFIG
+from weightmill.workflow import history
+from weightmill.workflow import needs
+from weightmill.workflow import workspace
+from weightmill.workflow.closing import close
+from weightmill.configuration.models import as_typed
+from weightmill.workflow.run import Orders, Run, job_folder
 from weightmill.errors import WeightmillError
-from weightmill.pipeline.build import Build
+from weightmill.workflow.build import Build
 from weightmill.targets import SUMMARY, TARGETS, verified_with
 
 # Where the jobs of one target keep their markers and logs in one run.

@@ -1,6 +1,6 @@
 import package  # noqa: F401
 
-from weightmill.pipeline.download import download_weights
-from weightmill.pipeline.job import run
+from weightmill.workflow.download import download_weights
+from weightmill.workflow.job import run
 
 run(lambda job: download_weights(job.build))

@@ -1,6 +1,6 @@
 import package  # noqa: F401
 
-from weightmill.pipeline.job import run
-from weightmill.pipeline.link import link_output
+from weightmill.workflow.job import run
+from weightmill.workflow.link import link_output
 
 run(lambda job: link_output(job.build))

@@ -1,7 +1,7 @@
 import package  # noqa: F401
 
-from weightmill.pipeline.encode import make_part
-from weightmill.pipeline.job import run
+from weightmill.workflow.encode import make_part
+from weightmill.workflow.job import run
 
 # Freeing one large block stops glibc from handing each window's pages back to the kernel.
 bytes(16 << 20)

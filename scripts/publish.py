@@ -1,6 +1,6 @@
 import package  # noqa: F401
 
-from weightmill.pipeline.job import run
-from weightmill.pipeline.publish import publish
+from weightmill.workflow.job import run
+from weightmill.workflow.publish import publish
 
 run(lambda job: publish(job.build))

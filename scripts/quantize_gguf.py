@@ -1,6 +1,6 @@
 import package  # noqa: F401
 
-from weightmill.pipeline.job import run
-from weightmill.pipeline.quantize import quantize_gguf
+from weightmill.workflow.job import run
+from weightmill.workflow.quantize import quantize_gguf
 
 run(lambda job: quantize_gguf(job.build, job.threads))

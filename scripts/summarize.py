@@ -1,6 +1,6 @@
 import package  # noqa: F401
 
-from weightmill.pipeline.job import run
-from weightmill.pipeline.summary import summarize
+from weightmill.workflow.job import run
+from weightmill.workflow.summary import summarize
 
 run(lambda job: summarize(job.build))

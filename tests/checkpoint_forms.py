@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from weightmill.checkpoints.open import open_checkpoint
+from weightmill.sources.checkpoints.open import open_checkpoint
 
 
 def opened(source, **options):

@@ -1,6 +1,6 @@
 """Seeded fuzzing of a file parser, in a process of its own under a memory cap.
 
-    outcome = fuzz("weightmill.checkpoints.safetensors:read_header", sample)
+    outcome = fuzz("weightmill.sources.checkpoints.safetensors:read_header", sample)
 
 Each damaged copy of the sample must parse or raise WeightmillError. Any other exception, a crash,
 a hang, or an allocation beyond the cap fails the test, and the copy that did it is kept.

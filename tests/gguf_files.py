@@ -3,9 +3,9 @@
 import gguf
 from support import settings_for
 
-from weightmill.formats.gguf import describe
+from weightmill.formats.gguf.write import describe
+from weightmill.formats.inputs import Sources
 from weightmill.layout import Export
-from weightmill.sources import Sources
 
 
 def write_gguf(source, name="model.gguf", **settings):

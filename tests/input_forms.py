@@ -11,8 +11,8 @@ from whisper_models import tiny_whisper
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.detect import detect, read_output
-from weightmill.pipeline.check import check_source
 from weightmill.targets import TARGETS
+from weightmill.workflow.check import check_source
 
 PAP, GGUF, WHISPER = "model.pap", "model.gguf", "ggml-model.bin"
 GRAPH, NCNN, TOKENIZER = "model.ncnn.param", "model.ncnn.bin", "model_tokenizer.bin"

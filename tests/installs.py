@@ -68,5 +68,5 @@ def install(folder, requirement, env=None):
 
 
 def kernels_of(python):
-    code = "from weightmill.kernels.backend import active; print(active())"
+    code = "from weightmill.tensors.kernels.backend import active; print(active())"
     return run([python, "-c", code], cwd=Path(sys.prefix)).text.strip()

@@ -10,8 +10,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from weightmill.dtypes import NUMPY
-from weightmill.kernels import backend
-from weightmill.kernels.faults import NotFinite, Overflow
+from weightmill.tensors.kernels import backend
+from weightmill.tensors.kernels.faults import NotFinite, Overflow
 
 FLOATS = [NUMPY[name] for name in ("F64", "F32", "F16", "BF16")]
 FP8_TYPES = [NUMPY[name] for name in ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2")]
@@ -97,7 +97,7 @@ def outcomes(kernel, *args):
     with patch.dict(os.environ, WEIGHTMILL_KERNELS="numpy"):
         found = {"numpy": outcome(kernel, *args)}
     if backend.active() == "c":
-        native = import_module("weightmill.kernels._native")
+        native = import_module("weightmill.tensors.kernels._native")
         for allowed in (False, True):
             found["avx2" if native.allow_avx2(allowed) else "portable"] = outcome(kernel, *args)
     return found

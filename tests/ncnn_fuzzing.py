@@ -2,7 +2,7 @@
 
 from fuzzing import EDGES, damage
 
-from weightmill.formats import ncnn_reader
+from weightmill.formats.ncnn import read as ncnn_reader
 from weightmill.runtime.ncnn import GraphRunner
 from weightmill.runtime.ncnn_codec import load_codec
 

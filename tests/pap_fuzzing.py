@@ -5,7 +5,7 @@ import json
 from fuzzing import damage
 from pap_files import put_together, take_apart
 
-from weightmill.formats.pap_reader import read
+from weightmill.formats.pap.read import read
 from weightmill.runtime.generation import as_text, generate, load, prompt_ids
 
 

@@ -6,7 +6,7 @@ import shutil
 from safetensors.torch import load_file, save_file
 from support import build, settings_for
 
-from weightmill.sources import Sources
+from weightmill.formats.inputs import Sources
 from weightmill.targets import verified_with
 from weightmill.verification.verify import verify
 

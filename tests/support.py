@@ -13,17 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from weightmill.configuration import resolve
-from weightmill.pipeline.build import Build, Request
-from weightmill.pipeline.check import check_source
-from weightmill.pipeline.download import download_weights
-from weightmill.pipeline.encode import make_part
-from weightmill.pipeline.hashing import hash_tensors
-from weightmill.pipeline.link import link_output
-from weightmill.pipeline.plan import plan_parts
-from weightmill.pipeline.publish import publish
-from weightmill.pipeline.quantize import quantize_gguf
+from weightmill.configuration.values import resolve
 from weightmill.targets import needs_llama_quantize
+from weightmill.workflow.build import Build, Request
+from weightmill.workflow.check import check_source
+from weightmill.workflow.download import download_weights
+from weightmill.workflow.encode import make_part
+from weightmill.workflow.hashing import hash_tensors
+from weightmill.workflow.link import link_output
+from weightmill.workflow.plan import plan_parts
+from weightmill.workflow.publish import publish
+from weightmill.workflow.quantize import quantize_gguf
 
 ROOT = Path(__file__).parent.parent
 VECTORS = ROOT / "tests" / "vectors"

@@ -9,8 +9,8 @@ from safetensors import safe_open
 from support import ROOT, build
 from whisper_models import tiny_whisper
 
-from weightmill.architectures.registry import FAMILIES
 from weightmill.errors import WrongTarget
+from weightmill.models.reading.registry import FAMILIES
 from weightmill.targets import TARGETS
 
 OTHERS = {

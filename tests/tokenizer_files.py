@@ -6,8 +6,8 @@ import json
 from models import END, TEXT
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.tokenizers.load import read_vocabulary
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.tokenizers.load import read_vocabulary
 
 SAMPLES = (
     "def weigh(sacks):\n\tif len(sacks) >= 10:  # TODO\n        return {'a/b': x_1**2}\r\n\r\n",

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from weightmill.recipes.recipe import Recipe
-from weightmill.recipes.tensor import Stored
+from weightmill.tensors.recipes.recipe import Recipe
+from weightmill.tensors.recipes.tensor import Stored
 
 
 class Section(NamedTuple):

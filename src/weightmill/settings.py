@@ -15,6 +15,16 @@ class Settings:
     pap_version: str = "auto"  # auto, 1 or 2
     context_length: int | None = None  # lowers the context that the source declares
     gguf_pre_tokenizer: str | None = None  # llama.cpp's name, in place of the recognised one
+    imatrix: str | None = None  # the absolute path of an importance matrix
+    calibration: str | None = None  # that of a text, from which the matrix is built
+    tensor_types: str | None = None  # PATTERN=TYPE, with commas or spaces between several
+    task: str | None = None  # generate, embed or rerank; None to detect it
+    model_name: str | None = None
+    quants: tuple[str, ...] = ("q8", "q6_k", "q5_k_m", "q4_k_m")
+    evaluation: str | None = None  # the absolute path of the text on which quality is measured
+    max_file_size: int = 49_000_000_000  # above which a release's file is split
+    mlx_bits: int = 4
+    mlx_group_size: int = 64
     quantized: str | None = None
     quantized_revision: str = "main"
     mtp_prefix: str | None = None

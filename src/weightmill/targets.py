@@ -3,13 +3,8 @@
 from dataclasses import dataclass
 
 from weightmill.errors import WeightmillError
+from weightmill.gguf_types import BY_LLAMA_QUANTIZE, GGUF_DTYPES
 from weightmill.settings import Settings
-
-# Types that llama-quantize makes from our GGUF file.
-K_QUANTS = (
-    *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"),
-    *("q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs"),
-)
 
 
 @dataclass(frozen=True)
@@ -29,48 +24,64 @@ TARGETS = {
     for target in (
         Target(
             "model.pap",
-            "weightmill.formats.pap",
+            "weightmill.formats.pap.write",
             "serialize_weights",
             ("dtype", "pap_version", "context_length"),
             dtypes=("f32", "f16", "q8"),
         ),
         Target(
             "model.gguf",
-            "weightmill.formats.gguf",
+            "weightmill.formats.gguf.write",
             "serialize_weights",
-            ("dtype", "context_length", "gguf_pre_tokenizer"),
-            dtypes=("f32", "f16", "bf16", "q8", "q4_0", *K_QUANTS),
+            (
+                *("dtype", "context_length", "gguf_pre_tokenizer"),
+                *("tensor_types", "task", "model_name"),
+            ),
+            dtypes=GGUF_DTYPES,
+        ),
+        Target(
+            "mmproj.gguf",
+            "weightmill.formats.gguf.projector",
+            "serialize_weights",
+            ("dtype", "model_name"),
+        ),
+        Target(
+            "mlx",
+            "weightmill.formats.mlx.write",
+            "serialize_weights",
+            ("mlx_bits", "mlx_group_size"),
+            is_folder=True,
         ),
         Target(
             "model.ncnn.param",
-            "weightmill.formats.ncnn_graph",
+            "weightmill.formats.ncnn.graph",
             "emit_graph",
             ("context_length",),
             has_weights=False,
         ),
         Target(
             "model.ncnn.bin",
-            "weightmill.formats.ncnn_weights",
+            "weightmill.formats.ncnn.weights",
             "serialize_weights",
             ("context_length",),
         ),
         Target(
             "model_tokenizer.bin",
-            "weightmill.formats.ncnn_tokenizer",
+            "weightmill.formats.ncnn.tokenizer",
             "export_tokenizer",
             has_weights=False,
         ),
         Target(
             "ggml-model.bin",
-            "weightmill.formats.whisper",
+            "weightmill.formats.whisper.write",
             "serialize_weights",
             ("dtype",),
             dtypes=("f32", "f16", "q8"),
         ),
-        Target("bf16", "weightmill.formats.bf16", "dequantize_fp8", is_folder=True),
+        Target("bf16", "weightmill.formats.bf16.write", "dequantize_fp8", is_folder=True),
         Target(
             "merged",
-            "weightmill.formats.merged",
+            "weightmill.formats.merged.write",
             "merge_mtp",
             ("mtp_prefix", "max_shard_size"),
             inputs=("source", "adapter", "quantized"),
@@ -78,7 +89,7 @@ TARGETS = {
         ),
         Target(
             "experts",
-            "weightmill.formats.experts",
+            "weightmill.formats.experts.write",
             "pack_experts",
             (
                 *("expert_bits", "expert_group_size"),
@@ -105,7 +116,7 @@ def check_dtype(target: Target, settings: Settings) -> None:
 
 
 def needs_llama_quantize(target: Target, settings: Settings) -> bool:
-    return settings.dtype in K_QUANTS and settings.dtype in target.dtypes
+    return settings.dtype in BY_LLAMA_QUANTIZE and settings.dtype in target.dtypes
 
 
 def verified_with(name: str) -> tuple[str, ...]:

@@ -4,4 +4,4 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries them inside the package. In a checkout they are at the top.
-WORKFLOW = _PACKAGE / "workflow" if (_PACKAGE / "workflow").is_dir() else _PACKAGE.parent.parent
+WORKFLOW = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent.parent

@@ -45,7 +45,7 @@ def test_a_later_run_sets_up_nothing_and_passes_its_arguments_on(project, tmp_pa
 
 
 def test_an_edited_kernel_is_compiled_and_the_chatter_stays_off_standard_output(project):
-    with open(project / "src/weightmill/kernels/q8.c", "a") as source:
+    with open(project / "src/weightmill/tensors/kernels/q8.c", "a") as source:
         source.write("/* edited */\n")
     assert kernels_of(project / ".venv/bin/python") == "numpy"
     result = subprocess.run([project / "build", "--version"], capture_output=True, text=True)

@@ -35,7 +35,7 @@ def test_the_wheel_carries_the_workflow_and_the_example(wheel):
     packed = set(zipfile.ZipFile(wheel).namelist())
     folders = ["rules", "scripts", "config", "envs", "profiles/default", "profiles/slurm"]
     files = [ROOT / "Snakefile", *(file for name in folders for file in (ROOT / name).glob("*.*"))]
-    wanted = {f"weightmill/workflow/{file.relative_to(ROOT)}" for file in files}
+    wanted = {f"weightmill/bundled/{file.relative_to(ROOT)}" for file in files}
     wanted |= {f"weightmill/example/{name}" for name in ("config.json", "model.safetensors")}
     assert wanted - packed == set()
     assert {name.split("/")[0].split("-")[0] for name in packed} == {"weightmill"}

@@ -10,8 +10,8 @@ from checkpoint_forms import edit_json, opened, weights_of, with_weights
 from models import FAMILIES, NATIVE, tiny_model
 from support import build, sha256
 
-from weightmill.architectures.registry import read_decoder
 from weightmill.errors import WeightmillError
+from weightmill.models.reading.registry import read_decoder
 
 TWELVE_EXPERTS = {
     NATIVE: {"moe_n_experts": 12},

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from models import CONFIGS, FAMILIES, NATIVE
 
-from weightmill.architectures.registry import read_config
-from weightmill.checkpoints.checkpoint import Checkpoint
 from weightmill.errors import WeightmillError
+from weightmill.models.reading.registry import read_config
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
 
 
 def read(config):

@@ -10,9 +10,9 @@ import pytest
 from models import CONFIGS, FAMILIES, NATIVE, TOKENS, reference_logits, tiny_model
 from support import ROOT, VECTORS, build
 
-from weightmill.architectures import registry
-from weightmill.architectures.model import Rope
-from weightmill.formats.pap_reader import read_decoder
+from weightmill.formats.pap.read import read_decoder
+from weightmill.models.decoder.model import Rope
+from weightmill.models.reading import registry
 from weightmill.runtime.decoder import Runner
 
 # Six times the original context of the scaled models, and twelve times the windows.

@@ -15,9 +15,9 @@ from support import VECTORS, build, finish, plan, settings_for, start
 from tokenizer_files import edit_json
 
 from weightmill.errors import WeightmillError, WrongTarget
-from weightmill.formats import gguf_reader
-from weightmill.sources import Sources
-from weightmill.tokenizers.spelling import token_bytes
+from weightmill.formats.gguf import read as gguf_reader
+from weightmill.formats.inputs import Sources
+from weightmill.sources.tokenizers.spelling import token_bytes
 
 TYPE = gguf.GGMLQuantizationType
 
@@ -210,5 +210,5 @@ def test_fuzzed_headers_parse_or_get_our_error(mixtral, tmp_path):
     samples = write_gguf(mixtral, dtype="q4_0"), write_gguf(vector), foreign_file(tmp_path / "f")
     for sample in samples:
         span = int(gguf.GGUFReader(sample).data_offset)
-        outcomes = fuzz("weightmill.formats.gguf_reader:read", sample, runs=700, span=span)
+        outcomes = fuzz("weightmill.formats.gguf.read:read", sample, runs=700, span=span)
         assert outcomes["parsed"] and outcomes["refused"]

@@ -19,7 +19,7 @@ from tokenizer_files import SAMPLES, vocabulary_in
 from tokenizers import Tokenizer
 
 from weightmill.runtime import llama_cpp
-from weightmill.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.codec import Codec
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 

@@ -10,7 +10,8 @@ from support import VECTORS, build, require
 from tokenizers import Tokenizer
 
 from weightmill.errors import WeightmillError
-from weightmill.formats import gguf_reader, gguf_tensors
+from weightmill.formats.gguf import read as gguf_reader
+from weightmill.formats.gguf import tensors as gguf_tensors
 from weightmill.runtime import llama_cpp
 
 PROMPT = TEXT[:180] + "\\n\n"

@@ -15,7 +15,7 @@ from tokenizer_files import SAMPLES, byte_bpe, sentencepiece_model, splitting_on
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from weightmill.errors import WrongTarget
-from weightmill.formats import gguf_splitting
+from weightmill.formats.gguf import splitting as gguf_splitting
 from weightmill.runtime import llama_cpp
 
 ROWS = 2048

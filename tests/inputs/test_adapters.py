@@ -25,8 +25,8 @@ from safetensors.torch import save_file
 from support import build, finish, plan, start
 from tokenizers import Tokenizer
 
-from weightmill.formats.ncnn_reader import read_tokens
-from weightmill.formats.pap_reader import read_decoder
+from weightmill.formats.ncnn.read import read_tokens
+from weightmill.formats.pap.read import read_decoder
 from weightmill.runtime.decoder import Runner
 from weightmill.runtime.ncnn import GraphRunner
 

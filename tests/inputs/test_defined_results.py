@@ -25,8 +25,8 @@ from models import TEXT, TOKENS, reference_logits, tiny_model
 from support import require
 from tokenizers import Tokenizer
 
-from weightmill.formats.ncnn_reader import read_tokens, spelled
-from weightmill.formats.pap_reader import read_decoder
+from weightmill.formats.ncnn.read import read_tokens, spelled
+from weightmill.formats.pap.read import read_decoder
 from weightmill.runtime.decoder import Runner
 from weightmill.runtime.generation import load
 from weightmill.runtime.llama_cpp import evaluate

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 from kernel_cases import needs_c
 
-from weightmill.kernels import backend
+from weightmill.tensors.kernels import backend
 
 ROOT = Path(__file__).parents[2]
 PROBE = """
 import numpy
-from weightmill.kernels import backend, q8
+from weightmill.tensors.kernels import backend
+from weightmill.tensors.kernels import q8
 data = q8.quantize_q8(numpy.float32([1, -2]))
 print(backend.active(), data.tobytes().hex(), backend.twin_reason())
 """
@@ -25,7 +26,7 @@ ENCODED = "00404081"
 def checkout(tmp_path):
     """The kernels alone, with setup.py and whatever extension is built here."""
     package = tmp_path / "src/weightmill"
-    shutil.copytree(Path(backend.__file__).parent, package / "kernels")
+    shutil.copytree(Path(backend.__file__).parent, package / "tensors/kernels")
     for name in ("__init__.py", "dtypes.py"):
         shutil.copy(ROOT / "src/weightmill" / name, package)
     for name in ("setup.py", "pyproject.toml"):
@@ -55,21 +56,21 @@ def test_the_variable_forces_the_twins(monkeypatch):
 @pytest.mark.parametrize("name", ["fp8.c", "kernels.h"])
 def test_a_stale_extension_is_not_used(checkout, name):
     assert run(checkout, "-c", PROBE).startswith(f"c {ENCODED}")
-    with (checkout / "src/weightmill/kernels" / name).open("a") as file:
+    with (checkout / "src/weightmill/tensors/kernels" / name).open("a") as file:
         file.write("\n")
     assert run(checkout, "-c", PROBE).startswith(f"numpy {ENCODED} The C extension was built from")
 
 
 @needs_c
 def test_without_a_compiler_the_build_succeeds_and_the_twins_serve(checkout):
-    (checkout / "src/weightmill/kernels/_native.abi3.so").unlink()
+    (checkout / "src/weightmill/tensors/kernels/_native.abi3.so").unlink()
     run(checkout, "setup.py", "build_ext", "--inplace", CC="no-such-compiler")
     assert run(checkout, "-c", PROBE).startswith(f"numpy {ENCODED} The C extension is not built")
 
 
 @needs_c
 def test_an_edit_that_keeps_its_mtime_is_compiled_and_a_touch_is_not(checkout):
-    source = checkout / "src/weightmill/kernels/q8.c"
+    source = checkout / "src/weightmill/tensors/kernels/q8.c"
     extension = source.with_name("_native.abi3.so")
     inode, before = extension.stat().st_ino, source.stat()
     source.touch()

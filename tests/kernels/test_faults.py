@@ -7,14 +7,14 @@ import pytest
 from kernel_cases import FLOATS, assert_all_give, needs_c, outcomes
 
 from weightmill.dtypes import NUMPY
-from weightmill.kernels.affine import quantize_affine
-from weightmill.kernels.backend import native
-from weightmill.kernels.cast import cast
-from weightmill.kernels.faults import NotFinite, Overflow
-from weightmill.kernels.fp8 import widen_fp8
-from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
-from weightmill.kernels.lora import add_low_rank
-from weightmill.kernels.q8 import dequantize_q8, quantize_q8
+from weightmill.tensors.kernels.affine import quantize_affine
+from weightmill.tensors.kernels.backend import native
+from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.kernels.faults import NotFinite, Overflow
+from weightmill.tensors.kernels.fp8 import widen_fp8
+from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.tensors.kernels.lora import add_low_rank
+from weightmill.tensors.kernels.q8 import dequantize_q8, quantize_q8
 
 F32, F16, BF16 = NUMPY["F32"], NUMPY["F16"], NUMPY["BF16"]
 FIRST_TOO_LARGE_FOR_BF16 = float(np.array(0x7F7F8000, np.uint32).view(F32))

@@ -8,13 +8,13 @@ import torch
 from kernel_cases import FLOATS, FP8_TYPES, SOUND, assert_all_give, sound
 
 from weightmill.dtypes import NUMPY
-from weightmill.kernels.affine import BITS, GROUP_SIZES, dequantize_affine, quantize_affine
-from weightmill.kernels.cast import cast
-from weightmill.kernels.fp8 import widen_fp8
-from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
-from weightmill.kernels.lora import add_low_rank
-from weightmill.kernels.q8 import dequantize_q8, quantize_q8
-from weightmill.kernels.transpose import transpose
+from weightmill.tensors.kernels.affine import BITS, GROUP_SIZES, dequantize_affine, quantize_affine
+from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.kernels.fp8 import widen_fp8
+from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.tensors.kernels.lora import add_low_rank
+from weightmill.tensors.kernels.q8 import dequantize_q8, quantize_q8
+from weightmill.tensors.kernels.transpose import transpose
 
 F32, F16, BF16 = NUMPY["F32"], NUMPY["F16"], NUMPY["BF16"]
 

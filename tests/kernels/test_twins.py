@@ -18,14 +18,14 @@ from kernel_cases import (
 
 from weightmill.dtypes import NUMPY
 from weightmill.errors import WeightmillError
-from weightmill.kernels.affine import BITS, GROUP_SIZES, quantize_affine
-from weightmill.kernels.cast import cast
-from weightmill.kernels.fp8 import widen_fp8
-from weightmill.kernels.ggml import quantize_q4_0, quantize_q8_0
-from weightmill.kernels.lora import add_low_rank
-from weightmill.kernels.q8 import dequantize_q8, q8_bytes, quantize_q8
-from weightmill.kernels.transpose import transpose
-from weightmill.recipes.tensor import Stored
+from weightmill.tensors.kernels.affine import BITS, GROUP_SIZES, quantize_affine
+from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.kernels.fp8 import widen_fp8
+from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.tensors.kernels.lora import add_low_rank
+from weightmill.tensors.kernels.q8 import dequantize_q8, q8_bytes, quantize_q8
+from weightmill.tensors.kernels.transpose import transpose
+from weightmill.tensors.recipes.tensor import Stored
 
 pytestmark = needs_c
 seeds = st.integers(0, 2**32).map(np.random.default_rng)

@@ -9,9 +9,9 @@ from models import tiny_model
 from safetensors import safe_open
 from support import VECTORS, build, sha256
 
-from weightmill.checkpoints.safetensors import read_header
 from weightmill.dtypes import NUMPY
 from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.safetensors import read_header
 
 
 def test_the_folder_is_the_checkpoint_without_fp8(tmp_path):

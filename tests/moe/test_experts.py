@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import VECTORS, build
 
 from weightmill.errors import WeightmillError
-from weightmill.formats import experts_reader
+from weightmill.formats.experts import read as experts_reader
 
 PARTS = ("weight", "scales", "biases")
 ALL = "files,buffers,blobs"

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import build
 
-from weightmill.checkpoints.fp8 import widen
-from weightmill.checkpoints.safetensors import read_header
 from weightmill.errors import WeightmillError
-from weightmill.recipes.tensor import Stored
+from weightmill.sources.checkpoints.fp8 import widen
+from weightmill.sources.checkpoints.safetensors import read_header
+from weightmill.tensors.recipes.tensor import Stored
 
 TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 SHAPE = (576, 300)

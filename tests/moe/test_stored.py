@@ -9,7 +9,7 @@ import torch
 from fp8_models import PROJECTIONS, files_of
 from support import build
 
-from weightmill.formats import experts_reader
+from weightmill.formats.experts import read as experts_reader
 
 STORED = Path(__file__).parent / "stored"
 EXPERT = "model.layers.0.mlp.experts.1"

@@ -11,13 +11,16 @@ from safetensors.numpy import load_file, save_file
 from support import VECTORS, build, expected_sha256, settings_for, sha256, snakemake, weightmill
 
 from weightmill.errors import WeightmillError, WrongTarget
-from weightmill.formats import ncnn_graph, ncnn_reader, ncnn_tokenizer, ncnn_weights
-from weightmill.formats.ncnn_param import parse
+from weightmill.formats.inputs import Sources
+from weightmill.formats.ncnn import graph as ncnn_graph
+from weightmill.formats.ncnn import read as ncnn_reader
+from weightmill.formats.ncnn import tokenizer as ncnn_tokenizer
+from weightmill.formats.ncnn import weights as ncnn_weights
+from weightmill.formats.ncnn.param import parse
 from weightmill.layout import Export, nbytes
-from weightmill.recipes.ncnn import RotaryTable
-from weightmill.recipes.tensor import Tensor
 from weightmill.runtime.ncnn import GraphRunner
-from weightmill.sources import Sources
+from weightmill.tensors.recipes.ncnn import RotaryTable
+from weightmill.tensors.recipes.tensor import Tensor
 
 FILES = ("model.ncnn.param", "model.ncnn.bin", "model_tokenizer.bin")
 MHA, GQA = VECTORS / "llama-mha" / "source", VECTORS / "llama-gqa" / "source"

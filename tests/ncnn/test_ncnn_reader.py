@@ -10,7 +10,7 @@ from fuzzing import fuzz
 from support import VECTORS, build
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.ncnn_reader import SUFFIXES, read, siblings
+from weightmill.formats.ncnn.read import SUFFIXES, read, siblings
 from weightmill.runtime import ncnn_ops
 from weightmill.runtime.ncnn import GraphRunner
 

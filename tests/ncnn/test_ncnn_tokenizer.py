@@ -13,10 +13,11 @@ from support import VECTORS, build, settings_for
 from tokenizers import Tokenizer, pre_tokenizers
 
 from weightmill.errors import WeightmillError
-from weightmill.formats import ncnn_reader, ncnn_tokenizer
+from weightmill.formats.inputs import Sources
+from weightmill.formats.ncnn import read as ncnn_reader
+from weightmill.formats.ncnn import tokenizer as ncnn_tokenizer
 from weightmill.runtime.ncnn_codec import load_codec
-from weightmill.sources import Sources
-from weightmill.tokenizers.vocabulary import TokenType, Vocabulary
+from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
 
 TARGET = "model_tokenizer.bin"
 MHA = VECTORS / "llama-mha" / "source"

@@ -9,9 +9,9 @@ from pap_files import STORED, edited
 from support import VECTORS, build
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.pap_reader import read_decoder
+from weightmill.formats.pap.read import read_decoder
 from weightmill.runtime.decoder import Runner
-from weightmill.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.codec import Codec
 
 # Never make the stored files again: they stand for the files that users have. The ids are those of
 # the sources' tokenizers, and the logits are the first 16 at the last position, from transformers

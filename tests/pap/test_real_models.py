@@ -10,9 +10,9 @@ import pytest
 from support import build
 from tokenizer_files import SAMPLES
 
-from weightmill.formats.pap_reader import read_decoder
+from weightmill.formats.pap.read import read_decoder
 from weightmill.runtime.decoder import Runner
-from weightmill.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.codec import Codec
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 

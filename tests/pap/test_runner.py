@@ -9,10 +9,10 @@ from pap_files import STORED, Record
 from support import build
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.pap_reader import read_decoder
-from weightmill.kernels.q8 import quantize_q8_twin
-from weightmill.recipes import q8, tensor
+from weightmill.formats.pap.read import read_decoder
 from weightmill.runtime.decoder import BATCH, Runner
+from weightmill.tensors.kernels.q8 import quantize_q8_twin
+from weightmill.tensors.recipes import q8, tensor
 
 IDS = np.random.default_rng(1).integers(0, TOKENS, BATCH + 44).tolist()
 LONG = {"max_position_embeddings": len(IDS)}

@@ -12,9 +12,9 @@ from support import VECTORS, build, expected_sha256, sha256
 from tokenizers import Tokenizer
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.pap_reader import read_decoder
+from weightmill.formats.pap.read import read_decoder
 from weightmill.runtime.decoder import Runner
-from weightmill.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.codec import Codec
 
 each_vector = pytest.mark.parametrize("vector", ["pap-native", "pap-odd"])
 

@@ -15,11 +15,11 @@ from support import ROOT, VECTORS, build, settings_for, sha256
 from tokenizer_files import SAMPLES
 from tokenizers import AddedToken, Tokenizer
 
-from weightmill.formats import pap_json
-from weightmill.formats.pap_metadata import SCALINGS
-from weightmill.formats.pap_reader import read_decoder
-from weightmill.sources import Sources
-from weightmill.tokenizers.codec import Codec
+from weightmill.formats.inputs import Sources
+from weightmill.formats.pap import json as pap_json
+from weightmill.formats.pap.metadata import SCALINGS
+from weightmill.formats.pap.read import read_decoder
+from weightmill.sources.tokenizers.codec import Codec
 
 TEMPLATE = "{% for m in messages %}«{{ m.content }}»\n{% endfor %}"
 

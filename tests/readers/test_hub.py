@@ -12,10 +12,10 @@ import torch
 from checkpoint_forms import save_shards
 from mock_hub import serving
 
-from weightmill.checkpoints.adapter import base_of, is_adapter
-from weightmill.checkpoints.hub import download, hub_cache
-from weightmill.checkpoints.open import open_checkpoint
 from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.open import open_checkpoint
+from weightmill.sources.hub.client import download, hub_cache
+from weightmill.sources.lora.adapter import base_of, is_adapter
 
 REPO = "acme/tiny"
 STATE = {f"layers.{n}.weight": torch.rand(128, 128) for n in range(6)}
@@ -78,7 +78,8 @@ def test_opening_again_needs_no_request_nor_the_library(hub, open_hub, tmp_path,
     download(checkpoint.hub, SHARDS if downloaded else [])
     hub.requests.clear()
     again = (
-        "import pathlib, sys; from weightmill.checkpoints.open import open_checkpoint as o; "
+        "import pathlib, sys; "
+        "from weightmill.sources.checkpoints.open import open_checkpoint as o; "
         f"c = o({REPO!r}, revision='main', pins=pathlib.Path('pins')); "
         "print(len(c.tensors), 'huggingface_hub' in sys.modules)"
     )

@@ -13,10 +13,10 @@ from models import tiny_model
 from safetensors.torch import load_file, save_file
 from whisper_models import tiny_whisper
 
-from weightmill.checkpoints.adapter import adapted, base_of, is_adapter, merge
 from weightmill.errors import WeightmillError
-from weightmill.recipes.lora import low_rank
-from weightmill.recipes.tensor import Stored, constant
+from weightmill.sources.lora.adapter import adapted, base_of, is_adapter, merge
+from weightmill.tensors.recipes.lora import low_rank
+from weightmill.tensors.recipes.tensor import Stored, constant
 
 ATTENTION = ["q_proj", "v_proj"]
 STACKED = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}

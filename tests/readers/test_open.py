@@ -8,9 +8,9 @@ import torch
 from checkpoint_forms import edit_json, opened, save_shards
 from safetensors.torch import save_file
 
-from weightmill.checkpoints.files import read_json
-from weightmill.checkpoints.hub import is_hub_id
 from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.hub.client import is_hub_id
 
 STATE = {f"layers.{n}.weight": torch.full((2, 2), float(n)) for n in range(6)}
 SHARDS = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]

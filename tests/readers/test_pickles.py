@@ -14,8 +14,8 @@ from checkpoint_forms import opened
 from fuzzing import fuzz
 
 from weightmill.errors import WeightmillError
-from weightmill.recipes import strided
-from weightmill.recipes.tensor import Stored
+from weightmill.tensors.recipes import strided
+from weightmill.tensors.recipes.tensor import Stored
 
 BOTH_FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 CUBE = torch.arange(4.0 * 6 * 10).view(4, 6, 10)

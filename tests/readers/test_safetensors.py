@@ -6,8 +6,8 @@ from checkpoint_forms import edit_header, opened, save_shards
 from fuzzing import fuzz
 from safetensors.torch import save_file
 
-from weightmill.checkpoints.safetensors import read_header
 from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.safetensors import read_header
 
 DTYPES = [
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.bool),
@@ -71,7 +71,7 @@ def test_every_truncation_is_called_one(path):
 
 
 def test_fuzzed_headers(path):
-    reader = "weightmill.checkpoints.safetensors:read_header"
+    reader = "weightmill.sources.checkpoints.safetensors:read_header"
     outcome = fuzz(reader, path, runs=3000, mutate="fuzzing:damage_safetensors")
     assert outcome["parsed"] and outcome["refused"]
 

@@ -11,7 +11,7 @@ from planting import check, edit_bytes, edited, failed, in_fp8, judge, statuses,
 from support import VECTORS, build, require, sha256
 from whisper_models import tiny_whisper
 
-from weightmill.verification.targets.whisper import word_error_rate
+from weightmill.formats.whisper.verify import word_error_rate
 
 SAMPLE = Path(__file__).parent / "model.pap.verify.json"
 

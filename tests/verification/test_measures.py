@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from support import build
 
-from weightmill.checkpoints.fp8 import widen
 from weightmill.dtypes import NUMPY
 from weightmill.formats.contents import Weight
-from weightmill.kernels.affine import quantize_affine
-from weightmill.kernels.q8 import dequantize_q8, quantize_q8
-from weightmill.recipes.affine import Packed
-from weightmill.recipes.tensor import constant
 from weightmill.settings import Settings
+from weightmill.sources.checkpoints.fp8 import widen
 from weightmill.targets import K_QUANTS, TARGETS
+from weightmill.tensors.kernels.affine import quantize_affine
+from weightmill.tensors.kernels.q8 import dequantize_q8, quantize_q8
+from weightmill.tensors.recipes.affine import Packed
+from weightmill.tensors.recipes.tensor import constant
 from weightmill.verification import memory, tools
 from weightmill.verification.checks import run
 from weightmill.verification.difference import difference
@@ -194,7 +194,7 @@ def test_a_large_tensor_is_checked_in_little_memory(tmp_path):
     script = """
 import pathlib, sys
 from weightmill.settings import Settings
-from weightmill.sources import Sources
+from weightmill.formats.inputs import Sources
 from weightmill.verification.verify import verify
 settings = Settings(sys.argv[1], sys.argv[2])
 assert verify("bf16", pathlib.Path("output/bf16"), Sources(settings), settings)["passed"]

@@ -7,9 +7,12 @@ import pytest
 from planting import check, edit_bytes, edited, failed, in_fp8, judge, verified
 from support import VECTORS, build, require
 
-from weightmill.architectures.registry import FAMILIES
-from weightmill.formats import gguf_reader, gguf_tensors, ncnn_model, ncnn_reader
-from weightmill.recipes import fp8
+from weightmill.formats.gguf import read as gguf_reader
+from weightmill.formats.gguf import tensors as gguf_tensors
+from weightmill.formats.ncnn import model as ncnn_model
+from weightmill.formats.ncnn import read as ncnn_reader
+from weightmill.models.reading.registry import FAMILIES
+from weightmill.tensors.recipes import fp8
 
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"
 DECODERS = [

@@ -11,8 +11,8 @@ from tokenizer_files import byte_bpe, edit_json, sentencepiece_model, vocabulary
 from tokenizers import Tokenizer, models
 
 from weightmill.errors import WeightmillError
-from weightmill.tokenizers.codec import Codec
-from weightmill.tokenizers.vocabulary import TokenType
+from weightmill.sources.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.vocabulary import TokenType
 
 
 @pytest.fixture

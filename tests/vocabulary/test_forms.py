@@ -20,12 +20,12 @@ from tokenizer_files import (
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from weightmill.errors import WeightmillError
-from weightmill.tokenizers import merges
-from weightmill.tokenizers.byte_level import ALPHABET, from_bytes, to_bytes
-from weightmill.tokenizers.codec import Codec
-from weightmill.tokenizers.load import read_sentencepiece
-from weightmill.tokenizers.spelling import token_bytes
-from weightmill.tokenizers.vocabulary import TokenType
+from weightmill.sources.tokenizers import merges
+from weightmill.sources.tokenizers.byte_level import ALPHABET, from_bytes, to_bytes
+from weightmill.sources.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.load import read_sentencepiece
+from weightmill.sources.tokenizers.spelling import token_bytes
+from weightmill.sources.tokenizers.vocabulary import TokenType
 
 
 def saved(folder, tokenizer, rows=320):

@@ -12,8 +12,8 @@ from support import build, require, sha256
 from whisper_models import tiny_whisper
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.whisper_mel import mel_filters
-from weightmill.formats.whisper_reader import read
+from weightmill.formats.whisper.mel import mel_filters
+from weightmill.formats.whisper.read import read
 from weightmill.runtime.whisper_cpp import transcribe
 
 TARGET = "ggml-model.bin"
@@ -148,5 +148,5 @@ def test_fuzzed_files_parse_or_are_refused(tmp_path, dtype):
     # Few filters and tokens, so that the damage falls on tensors' headers too.
     source = tiny_whisper(tmp_path / "source", **SMALL, num_mel_bins=1, encoder_layers=1)
     sample = build(tmp_path, TARGET, source=source, dtype=dtype)
-    outcome = fuzz("weightmill.formats.whisper_reader:read", sample, span=4096)
+    outcome = fuzz("weightmill.formats.whisper.read:read", sample, span=4096)
     assert outcome["parsed"] > 20 and outcome["refused"] > 20

@@ -10,9 +10,9 @@ from support import VECTORS, build, settings_for, sha256
 from whisper_models import tiny_whisper
 
 from weightmill.errors import WeightmillError, WrongTarget
-from weightmill.formats import whisper
-from weightmill.formats.whisper_reader import read
-from weightmill.sources import Sources
+from weightmill.formats.inputs import Sources
+from weightmill.formats.whisper import write as whisper
+from weightmill.formats.whisper.read import read
 
 TARGET = "ggml-model.bin"
 SMALL = {"vocab_size": 300, "max_source_positions": 8, "max_target_positions": 12, "d_model": 32}

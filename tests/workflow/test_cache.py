@@ -14,11 +14,11 @@ from projects import FP8, NATIVE, assert_published, cached_parts, native_sha256
 from support import build, finish, plan, sha256, start
 
 from weightmill.cli.main import main
-from weightmill.pipeline.encode import make_part
 from weightmill.progress import Progress
 from weightmill.store.blueprint import Span
 from weightmill.store.link import Linker
 from weightmill.store.retiring import freed_in_background, release_pages
+from weightmill.workflow.encode import make_part
 
 DAY = 86400
 

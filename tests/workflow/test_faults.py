@@ -25,9 +25,9 @@ from projects import (
 from support import build, command, finish, plan, require, run, sha256, snakemake, start
 
 from weightmill.errors import WeightmillError
-from weightmill.pipeline.encode import make_part
-from weightmill.pipeline.link import link_output
-from weightmill.pipeline.publish import publish
+from weightmill.workflow.encode import make_part
+from weightmill.workflow.link import link_output
+from weightmill.workflow.publish import publish
 
 KILLS = 50
 

@@ -96,9 +96,9 @@ def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
 
     weights = {"serialize_weights": parts(after_editing())["serialize_weights"]}
     assert "Nothing to be done" in after_editing("README.md", "src/weightmill/cli/main.py").text
-    assert not parts(after_editing("src/weightmill/kernels/affine.py"))
-    assert parts(after_editing("src/weightmill/recipes/q8.py")) == weights
-    run = after_editing("src/weightmill/kernels/q8.c")
+    assert not parts(after_editing("src/weightmill/tensors/kernels/affine.py"))
+    assert parts(after_editing("src/weightmill/tensors/recipes/q8.py")) == weights
+    run = after_editing("src/weightmill/tensors/kernels/q8.c")
     assert parts(run) == weights
     assert run.text.count("Running on the NumPy kernels") == 1
     assert sha256(tmp_path / "work" / PAP) == native_sha256("q8")
@@ -106,7 +106,7 @@ def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
 
 def test_a_large_source_is_hashed_in_batches_and_only_where_it_changed(tmp_path):
     workflow, source = copy_of_workflow(tmp_path / "workflow"), copy_of(FP8, tmp_path / "source")
-    check = workflow / "src/weightmill/pipeline/check.py"
+    check = workflow / "src/weightmill/workflow/check.py"
     check.write_text(check.read_text().replace("JOB_BYTES = 16 << 30", "JOB_BYTES = 1"))
     run = snakemake(tmp_path, "output/bf16", workflow=workflow, source=source)
     assert run.jobs["hash_tensors"] == 2

@@ -7,8 +7,8 @@ import pytest
 from projects import NATIVE, PAP, assert_published, copy_of, native_sha256
 from support import ROOT, settings_for, snakemake
 
-from weightmill.configuration import WORKFLOW_SETTINGS, schema
-from weightmill.dag.models import as_typed
+from weightmill.configuration.models import as_typed
+from weightmill.configuration.values import WORKFLOW_SETTINGS, schema
 from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
 from weightmill.targets import TARGETS

@@ -5,7 +5,7 @@ import pytest
 from projects import LLAMA, NATIVE, assert_published, copy_of, edit_tensor, native_sha256, parts
 from support import snakemake
 
-from weightmill.dag.sheet import read_sheet
+from weightmill.configuration.sheet import read_sheet
 from weightmill.errors import WeightmillError
 
 CLEAN = "name\tsource\tdtype\nNA\tmy model\tq8\n007\t\tf16\n"

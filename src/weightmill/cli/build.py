@@ -47,7 +47,7 @@ def become_snakemake(arguments: Sequence[str]) -> NoReturn:
 def _help() -> str:
     from textwrap import fill, indent
 
-    from weightmill.configuration import schema
+    from weightmill.configuration.values import schema
     from weightmill.targets import TARGETS
 
     targets = "\n".join(f"  output/{name}" for name in TARGETS)

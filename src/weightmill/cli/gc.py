@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from weightmill.cli.places import add_cache_dir, cache_of, output_dir_of
-from weightmill.configuration import parse_size
+from weightmill.configuration.values import parse_size
 from weightmill.errors import WeightmillError
 from weightmill.progress import human_size
 from weightmill.store.atomic import remove, try_lock

@@ -6,7 +6,13 @@ from typing import Any
 
 import yaml
 
-from weightmill.configuration import CONFIG, DEFAULT_CACHE, WORKFLOW_SETTINGS, absolute, validate
+from weightmill.configuration.values import (
+    CONFIG,
+    DEFAULT_CACHE,
+    WORKFLOW_SETTINGS,
+    absolute,
+    validate,
+)
 from weightmill.errors import WeightmillError
 from weightmill.store.cache import Cache
 

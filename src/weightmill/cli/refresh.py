@@ -3,10 +3,10 @@
 import argparse
 from contextlib import suppress
 
-from weightmill.checkpoints.hub import ask_hub, is_hub_id
-from weightmill.checkpoints.pins import read_pin, write_pin
 from weightmill.cli.places import add_cache_dir, cache_of
 from weightmill.errors import WeightmillError
+from weightmill.sources.hub.client import ask_hub, is_hub_id
+from weightmill.sources.hub.pins import read_pin, write_pin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 from weightmill import __version__
 from weightmill.cli.build import snakemake_command
 from weightmill.cli.terminal import print_lines
-from weightmill.configuration import CONFIG, locate
+from weightmill.configuration.values import CONFIG, locate
 from weightmill.errors import WeightmillError
-from weightmill.pipeline.provenance import read_provenance
 from weightmill.targets import REVISIONS, TARGETS
+from weightmill.workflow.provenance import read_provenance
 
 MOST_NAMES_SHOWN = 10
 

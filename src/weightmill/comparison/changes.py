@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.hub import download
-from weightmill.checkpoints.names import CONFIG, INDEX_SUFFIX
 from weightmill.comparison.operands import open_operand
 from weightmill.comparison.sides import Side, in_order_of, sides
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Weight
 from weightmill.progress import Progress
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.names import CONFIG, INDEX_SUFFIX
+from weightmill.sources.hub.client import download
 from weightmill.verification.difference import Difference, difference
 
 Rows = list[dict[str, Any]]

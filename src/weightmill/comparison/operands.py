@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.hub import is_hub_id
-from weightmill.checkpoints.open import open_checkpoint
-from weightmill.checkpoints.suggestions import similar_path
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents
 from weightmill.formats.detect import detect, read_output
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.open import open_checkpoint
+from weightmill.sources.checkpoints.suggestions import similar_path
+from weightmill.sources.hub.client import is_hub_id
 from weightmill.targets import TARGETS
 
 

@@ -6,19 +6,19 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from weightmill.architectures.registry import read_decoder
-from weightmill.architectures.whisper import read_whisper
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.experts import canonical_name, names_by_layer, read_layer
-from weightmill.checkpoints.fp8 import widen
-from weightmill.checkpoints.mtp import mtp_prefixes
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents, Weight
-from weightmill.formats.ncnn_tokenizer import embedding_rows
-from weightmill.recipes.tensor import Tensor
-from weightmill.recipes.views import take
-from weightmill.tokenizers.load import read_vocabulary
-from weightmill.tokenizers.spelling import token_bytes
+from weightmill.formats.ncnn.tokenizer import embedding_rows
+from weightmill.models.reading.registry import read_decoder
+from weightmill.models.whisper import read_whisper
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.experts import canonical_name, names_by_layer, read_layer
+from weightmill.sources.checkpoints.fp8 import widen
+from weightmill.sources.checkpoints.mtp import mtp_prefixes
+from weightmill.sources.tokenizers.load import read_vocabulary
+from weightmill.sources.tokenizers.spelling import token_bytes
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import take
 
 TOKENIZER_ONLY = "ncnn tokenizer"
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.files import read_json
-from weightmill.checkpoints.mtp import mtp_prefixes
-from weightmill.checkpoints.names import ADAPTER_CONFIG
 from weightmill.comparison.operands import open_operand
 from weightmill.formats.contents import Entry
-from weightmill.pipeline.offers import possible_targets
+from weightmill.formats.inputs import Sources
+from weightmill.formats.offers import possible_targets
 from weightmill.settings import Settings
-from weightmill.sources import Sources
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.checkpoints.mtp import mtp_prefixes
+from weightmill.sources.checkpoints.names import ADAPTER_CONFIG
 
 
 def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, Any]:

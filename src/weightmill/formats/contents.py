@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from weightmill.recipes.tensor import Tensor
+from weightmill.tensors.recipes.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-from weightmill.checkpoints.files import reading
-from weightmill.checkpoints.names import INDEX_SUFFIX, SPLIT_META
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents
+from weightmill.sources.checkpoints.files import reading
+from weightmill.sources.checkpoints.names import INDEX_SUFFIX, SPLIT_META
 
 Output = Literal["pap", "gguf", "whisper", "ncnn", "experts"]
 Kind = Output | Literal["checkpoint"]
@@ -45,21 +45,21 @@ def detect(path: Path) -> Kind:
 
 def read_output(path: Path, kind: Output) -> Contents:
     if kind == "pap":
-        from weightmill.formats.pap_reader import read as read_pap
+        from weightmill.formats.pap.read import read as read_pap
 
         return read_pap(path)
     if kind == "gguf":
-        from weightmill.formats.gguf_reader import read as read_gguf
+        from weightmill.formats.gguf.read import read as read_gguf
 
         return read_gguf(path)
     if kind == "whisper":
-        from weightmill.formats.whisper_reader import read as read_whisper
+        from weightmill.formats.whisper.read import read as read_whisper
 
         return read_whisper(path)
     if kind == "ncnn":
-        from weightmill.formats.ncnn_reader import read as read_ncnn
+        from weightmill.formats.ncnn.read import read as read_ncnn
 
         return read_ncnn(path)
-    from weightmill.formats.experts_reader import read as read_experts
+    from weightmill.formats.experts.read import read as read_experts
 
     return read_experts(path)

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.files import read_json, reading
-from weightmill.checkpoints.names import INDEX_SUFFIX, is_pickle
 from weightmill.dtypes import FLOATS
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.safetensors import Member
-from weightmill.recipes.floats import Floats
-from weightmill.recipes.fp8 import Faithful, Widened
-from weightmill.recipes.recipe import verbatim
-from weightmill.recipes.tensor import Tensor
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json, reading
+from weightmill.sources.checkpoints.names import INDEX_SUFFIX, is_pickle
+from weightmill.tensors.recipes.floats import Floats
+from weightmill.tensors.recipes.fp8 import Faithful, Widened
+from weightmill.tensors.recipes.recipe import verbatim
+from weightmill.tensors.recipes.tensor import Tensor
 
 SINGLE = "model.safetensors"
 INDEX = SINGLE + INDEX_SUFFIX

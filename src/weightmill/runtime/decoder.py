@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from weightmill.architectures.model import Decoder, Experts
-from weightmill.architectures.rope import frequencies
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
+from weightmill.models.decoder.model import Decoder, Experts
+from weightmill.models.decoder.rope import frequencies
 from weightmill.runtime.weights import KEPT_BYTES, Weights
 
 # Tokens that go through the layers together. It bounds the attention scores of a long prompt.

@@ -45,9 +45,9 @@ def load(path: Path) -> TextModel:
 
 
 def _load_pap(path: Path) -> TextModel:
-    from weightmill.formats.pap_reader import read_decoder
+    from weightmill.formats.pap.read import read_decoder
     from weightmill.runtime.decoder import Runner
-    from weightmill.tokenizers.codec import Codec
+    from weightmill.sources.tokenizers.codec import Codec
 
     model = read_decoder(path)
     runner, vocabulary, codec = Runner(model), model.vocabulary, Codec(model.vocabulary)
@@ -61,7 +61,7 @@ def _load_pap(path: Path) -> TextModel:
 
 
 def _load_ncnn(path: Path) -> TextModel:
-    from weightmill.formats.ncnn_reader import siblings
+    from weightmill.formats.ncnn.read import siblings
     from weightmill.runtime.ncnn import GraphRunner
     from weightmill.runtime.ncnn_codec import load_codec
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
-from weightmill.formats.gguf_header import read_header
-from weightmill.recipes.ggml import decode_blocks
+from weightmill.formats.gguf.header import read_header
+from weightmill.tensors.recipes.ggml import decode_blocks
 
 TOKENIZE = "llama-tokenize"
 EVALUATE = "llama-results"

@@ -8,9 +8,9 @@ import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
-from weightmill.formats.ncnn_model import HOST_THETA
-from weightmill.formats.ncnn_param import Node, caches, parse
-from weightmill.formats.ncnn_reader import check_weights, siblings
+from weightmill.formats.ncnn.model import HOST_THETA
+from weightmill.formats.ncnn.param import Node, caches, parse
+from weightmill.formats.ncnn.read import check_weights, siblings
 from weightmill.runtime.ncnn_ops import OPS, embed
 
 

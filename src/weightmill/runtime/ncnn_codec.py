@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.ncnn_reader import Token, is_byte_level, read_tokens, spelled
-from weightmill.formats.ncnn_tokenizer import BOS, EOS, NEVER_MERGED
+from weightmill.formats.ncnn.read import Token, is_byte_level, read_tokens, spelled
+from weightmill.formats.ncnn.tokenizer import BOS, EOS, NEVER_MERGED
 
 
 class ScoreCodec:

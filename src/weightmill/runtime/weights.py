@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from weightmill.dtypes import NUMPY, Array
-from weightmill.kernels.cast import cast
-from weightmill.recipes.tensor import Tensor
-from weightmill.recipes.views import Transposed
+from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import Transposed
 
 # Decoding a matrix a chunk at a time, in the processor's cache, takes about twice as long as
 # reading a float32 copy from memory. So only small models are worth keeping.

@@ -6,8 +6,8 @@ from typing import Any
 
 from blake3 import blake3
 
-from weightmill.recipes.tensor import Stored
 from weightmill.store.blueprint import Span
+from weightmill.tensors.recipes.tensor import Stored
 
 PLAIN = frozenset({int, float, str, bool, type(None)})
 

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from weightmill.layout import Export, Folder, Layout, Piece, Section
-from weightmill.recipes.recipe import Recipe
-from weightmill.recipes.tensor import Stored
 from weightmill.store.blueprint import (
     Blueprint,
     Cached,
@@ -24,6 +22,8 @@ from weightmill.store.blueprint import (
 from weightmill.store.code import steps_digest
 from weightmill.store.digests import digest_of
 from weightmill.store.keys import Speller
+from weightmill.tensors.recipes.recipe import Recipe
+from weightmill.tensors.recipes.tensor import Stored
 
 # A job's start costs as much as encoding about 100 MB, so parts are few. There are several even
 # in a small model, so that fine-tunes share some, and none is so large that a kill loses much.

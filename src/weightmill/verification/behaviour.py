@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightmill.architectures.model import Decoder
 from weightmill.dtypes import Array
-from weightmill.sources import Sources
-from weightmill.tokenizers.codec import Codec
-from weightmill.tokenizers.vocabulary import Vocabulary
+from weightmill.formats.inputs import Sources
+from weightmill.models.decoder.model import Decoder
+from weightmill.sources.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.vocabulary import Vocabulary
 from weightmill.verification.checks import Finding, NotRun
 from weightmill.verification.logits import Limits, check_logits
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS

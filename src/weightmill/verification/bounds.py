@@ -9,8 +9,8 @@ import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.formats.contents import Weight
-from weightmill.recipes.affine import Packed
-from weightmill.recipes.tensor import Tensor
+from weightmill.tensors.recipes.affine import Packed
+from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.difference import Bound, Difference
 
 F16_RELATIVE = 2.0**-11

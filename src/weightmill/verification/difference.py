@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from weightmill.dtypes import FLOATS, FP8, Array
-from weightmill.recipes.tensor import Tensor
+from weightmill.tensors.recipes.tensor import Tensor
 
 WINDOW_ELEMENTS = 1 << 22
 # A multiple of every block size, and small enough that its temporaries stay in cache.

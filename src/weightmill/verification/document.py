@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from weightmill.checkpoints.files import read_json
 from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.files import read_json
 from weightmill.verification.checks import Check
 
 VERSION = 1

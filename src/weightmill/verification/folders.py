@@ -6,9 +6,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from weightmill.checkpoints.safetensors import read_header
 from weightmill.errors import WeightmillError
-from weightmill.recipes.tensor import Stored
+from weightmill.sources.checkpoints.safetensors import read_header
+from weightmill.tensors.recipes.tensor import Stored
 from weightmill.verification.checks import Finding
 
 SUMS = "SHA256SUMS"

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from weightmill.dtypes import Array
 from weightmill.errors import needs_verify_extra
-from weightmill.sources import Sources
+from weightmill.formats.inputs import Sources
 from weightmill.verification.checks import NotRun
 from weightmill.verification.memory import at_hand
 

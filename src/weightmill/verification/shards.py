@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightmill.checkpoints.files import read_json
 from weightmill.formats.contents import Weight
-from weightmill.recipes.tensor import Stored, Tensor
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.tensors.recipes.tensor import Stored, Tensor
 from weightmill.verification.checks import Finding
 from weightmill.verification.folders import differing_keys, files_in, read_shard
 from weightmill.verification.tensors import check_tensors

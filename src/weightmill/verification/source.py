@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.recipes.tensor import Tensor
-from weightmill.sources import Sources
+from weightmill.formats.inputs import Sources
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.widening import widened
 
 

@@ -6,9 +6,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from weightmill.architectures.model import Decoder
 from weightmill.formats.contents import Weight
-from weightmill.recipes.tensor import Tensor
+from weightmill.models.decoder.model import Decoder
+from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.bounds import Tolerance, tolerance
 from weightmill.verification.checks import Finding
 from weightmill.verification.difference import Difference, difference

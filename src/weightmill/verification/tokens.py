@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.tokenizers.codec import Codec
-from weightmill.tokenizers.pieces import parse_model, processor
-from weightmill.tokenizers.vocabulary import Vocabulary
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.pieces import parse_model, processor
+from weightmill.sources.tokenizers.vocabulary import Vocabulary
 from weightmill.verification.checks import Finding
 from weightmill.verification.prompts import PROMPTS
 from weightmill.verification.reference import attempting, require_torch

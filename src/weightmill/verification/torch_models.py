@@ -11,12 +11,12 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from weightmill.checkpoints.checkpoint import Checkpoint
-from weightmill.checkpoints.files import read_json
-from weightmill.checkpoints.fp8 import CONFIG_KEYS
-from weightmill.checkpoints.names import CONFIG
 from weightmill.dtypes import FLOATS, Array
-from weightmill.recipes.tensor import Stored, Tensor
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS
+from weightmill.sources.checkpoints.names import CONFIG
+from weightmill.tensors.recipes.tensor import Stored, Tensor
 from weightmill.verification.checks import NotRun
 from weightmill.verification.prompts import MOST_TOKENS
 from weightmill.verification.widening import Product, widened

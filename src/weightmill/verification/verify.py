@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.errors import warn
+from weightmill.formats.inputs import Sources
 from weightmill.settings import Settings
-from weightmill.sources import Sources
 from weightmill.targets import TARGETS
 from weightmill.verification.checks import Plan, run
 from weightmill.verification.document import document
@@ -44,21 +44,21 @@ def verify(target: str, path: Path, sources: Sources, settings: Settings) -> dic
 def _plan(target: str, path: Path, sources: Sources, settings: Settings) -> Plan:
     match target:
         case "model.pap":
-            from weightmill.verification.targets.pap import plan
+            from weightmill.formats.pap.verify import plan
         case "model.gguf":
-            from weightmill.verification.targets.gguf import plan
+            from weightmill.formats.gguf.verify import plan
         case "model.ncnn.param" | "model.ncnn.bin":
-            from weightmill.verification.targets.ncnn import plan
+            from weightmill.formats.ncnn.verify import plan
         case "model_tokenizer.bin":
-            from weightmill.verification.targets.ncnn import tokenizer_plan as plan
+            from weightmill.formats.ncnn.verify import tokenizer_plan as plan
         case "ggml-model.bin":
-            from weightmill.verification.targets.whisper import plan
+            from weightmill.formats.whisper.verify import plan
         case "bf16":
-            from weightmill.verification.targets.bf16 import plan
+            from weightmill.formats.bf16.verify import plan
         case "merged":
-            from weightmill.verification.targets.merged import plan
+            from weightmill.formats.merged.verify import plan
         case "experts":
-            from weightmill.verification.targets.experts import plan
+            from weightmill.formats.experts.verify import plan
         case _:
             raise ValueError(f"{target} has no checks")
     return plan(path, sources, settings)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from weightmill.checkpoints.fp8 import quantization
 from weightmill.dtypes import FP8, NUMPY, Array
 from weightmill.errors import WeightmillError
-from weightmill.recipes.tensor import CHUNK_ELEMENTS, Tensor
+from weightmill.sources.checkpoints.fp8 import quantization
+from weightmill.tensors.recipes.tensor import CHUNK_ELEMENTS, Tensor
 
 Block = tuple[int, int]
 

@@ -1,1 +1,0 @@
-"""Model families: a config reader and a name table each."""

@@ -1,1 +1,0 @@
-"""What the Snakefile asks while it builds its DAG. It reads no weight, and loads no NumPy."""

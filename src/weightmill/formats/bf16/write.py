@@ -1,0 +1,73 @@
+"""output/bf16: the checkpoint itself, with FP8 widened to BF16."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from weightmill.formats import safetensors, shards
+from weightmill.formats.inputs import Sources
+from weightmill.layout import Batch, Folder, nbytes
+from weightmill.settings import Settings
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS
+from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
+from weightmill.sources.checkpoints.names import CONFIG
+from weightmill.tensors.recipes.tensor import Tensor
+
+# A runtime that finds one of these takes the weights to be quantised.
+QUANTISATION_FILES = (
+    "hf_quant_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
+)
+
+
+def describe(sources: Sources, settings: Settings) -> Folder:
+    checkpoint = sources.source
+    shards.require_tensors(checkpoint, "output/bf16")
+    warn_of_absent_mtp(checkpoint.config, mtp_prefixes(checkpoint.config, checkpoint.tensors))
+    return layout(checkpoint, sources.weights(checkpoint))
+
+
+def layout(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> Folder:
+    batches, weight_map, total_size = [], {}, 0
+    for shard, names in _placement(checkpoint, weights).items():
+        members = [
+            shards.member(name, weights[name], checkpoint.tensors.get(name)) for name in names
+        ]
+        batches.append(
+            Batch(shard, {shard: safetensors.layout(members, safetensors.TORCH_METADATA)})
+        )
+        weight_map.update(dict.fromkeys(names, shard))
+        total_size += sum(nbytes(member.data) for member in members)
+
+    files = shards.companions(checkpoint)
+    for name in QUANTISATION_FILES:
+        files.pop(name, None)
+    if CONFIG in files:
+        files[CONFIG] = shards.json_file(_unquantized(checkpoint.config))
+    files[shards.INDEX] = shards.index(checkpoint, weight_map, total_size)
+    return Folder(batches, files)
+
+
+def _placement(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """The tensors of each output shard. One that held only scales stays, empty."""
+    if shards.index_name(checkpoint) is None:
+        return {shards.SINGLE: list(weights)}
+    placement = {
+        renamed: [name for name in checkpoint.shards[shard] if name in weights]
+        for shard, renamed in sorted(shards.shard_names(checkpoint).items())
+    }
+    # An adapter can bring a tensor that the checkpoint lacks.
+    placement[max(placement)] += [name for name in weights if name not in checkpoint.tensors]
+    return placement
+
+
+def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    for key, value in plain.items():
+        if key.endswith("_config") and isinstance(value, Mapping):
+            plain[key] = _unquantized(value)
+        elif key in ("dtype", "torch_dtype") and str(value).startswith("float8"):
+            plain[key] = "bfloat16"
+    return plain

@@ -1,0 +1,76 @@
+"""output/experts: one layout is held to the source, and the others to that one."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from weightmill.formats.contents import Weight
+from weightmill.formats.experts.read import layouts, read
+from weightmill.formats.experts.source import expert_weights
+from weightmill.formats.inputs import Sources
+from weightmill.settings import Settings
+from weightmill.sources.checkpoints.experts import PARTS
+from weightmill.sources.checkpoints.files import read_json, reading
+from weightmill.tensors.recipes.affine import Packed
+from weightmill.verification.checks import Finding, Plan
+from weightmill.verification.difference import same_bytes
+from weightmill.verification.folders import check_sums, differing_keys, read_shard
+from weightmill.verification.tensors import check_tensors
+
+
+def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
+    expected = expert_weights(sources, settings)
+    first = next(iter(expected.values()))
+    packing = {"bits": settings.expert_bits, "group_size": settings.expert_group_size}
+    if isinstance(first, Packed):
+        packing = {"bits": first.bits, "group_size": first.group_size}
+    checks = {
+        "checksums": lambda: check_sums(path),
+        "indexes": lambda: Finding(list(_index_faults(path, settings, packing))),
+        "tensors": lambda: check_tensors(expected, read(path).weights),
+    }
+    if len(set(settings.expert_layouts)) > 1:
+        checks["copies"] = lambda: _check_copies(path)
+    return checks
+
+
+def _index_faults(path: Path, settings: Settings, packing: dict[str, int]) -> Iterator[str]:
+    """What the reader does not rely on, and so does not check."""
+    if set(held := layouts(path)) != set(settings.expert_layouts):
+        yield f"the layouts are {', '.join(held)}, not {', '.join(settings.expert_layouts)}"
+    meta = read_json(path / "_split_meta.json")
+    yield from differing_keys("_split_meta.json", meta.get("dims"), packing)
+    if "blobs" in held:
+        summary = {**packing, "layers": meta.get("moe_layers")}
+        yield from differing_keys(
+            "blob_index.json", read_json(path / "blobs" / "blob_index.json"), summary
+        )
+    for file in sorted(path.glob("*.safetensors")):
+        read_shard(file)
+    for file in sorted(path.glob("compute_buffers/*.index.json")):
+        index = read_json(file)
+        for part in PARTS:
+            match index:
+                case {"num_experts": int(count), "tensors": dict(tensors)} if part in tensors:
+                    name = file.name.replace("index.json", f"{part}.bin")
+                    with reading(file.parent / name) as (_, size):
+                        offsets = [number * size // count for number in range(count)]
+                    places = {"file": name, "offsets": offsets}
+                    yield from differing_keys(f"{file.name}, for {part},", tensors[part], places)
+                case _:
+                    yield f"{file.name} does not describe {part}"
+
+
+def _check_copies(path: Path) -> Finding:
+    original, faults, held = read(path).weights, [], layouts(path)
+    for layout in held[1:]:
+        copy = read(path, layout).weights
+        faults += [
+            f"{name} differs between the {held[0]} and the {layout}"
+            for name in {**original, **copy}
+            if name not in original or name not in copy or not _same(original[name], copy[name])
+        ]
+    return Finding(faults, {"layouts": list(held)})
+
+
+def _same(first: Weight, second: Weight) -> bool:
+    return all(same_bytes(getattr(first.values, p), getattr(second.values, p)) for p in PARTS)

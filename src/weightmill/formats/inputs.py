@@ -1,0 +1,129 @@
+"""The inputs of one model, opened when a format asks for them."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from weightmill.errors import WeightmillError
+from weightmill.settings import Settings
+from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
+from weightmill.sources.checkpoints.fp8 import widen
+from weightmill.sources.checkpoints.open import open_checkpoint
+from weightmill.sources.lora.adapter import adapted, base_of, is_adapter, merge
+from weightmill.store.cache import Cache
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import slice_rows
+
+if TYPE_CHECKING:
+    from weightmill.models.decoder.model import Decoder
+
+Wanted = Callable[[Mapping[str, Any], Sequence[str]], Collection[str]]
+
+
+class Sources:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.opened: dict[str, Checkpoint] = {}  # by role: source, adapter or quantized
+        self._pins = Cache(Path(settings.cache_dir)).pins
+
+    @cached_property
+    def source(self) -> Checkpoint:
+        base = self._open("source", *self._base)
+        return base if self.adapter is None or base.pap else adapted(base, self.adapter)
+
+    def subset(self, wanted: Wanted) -> Checkpoint:
+        """The source with only the shards that hold the wanted tensors."""
+        return self._open("source", *self._base, wanted)
+
+    @cached_property
+    def quantized(self) -> Checkpoint:
+        if self.settings.quantized is None:
+            raise WeightmillError(
+                "merged adds the source's MTP layers to a quantised checkpoint. Name that "
+                "checkpoint with --config quantized=PATH."
+            )
+        return self._open("quantized", self.settings.quantized, self.settings.quantized_revision)
+
+    @cached_property
+    def adapter(self) -> Checkpoint | None:
+        settings = self.settings
+        if self._source_is_adapter:
+            if settings.adapter is not None:
+                raise WeightmillError(
+                    f"source={settings.source} is itself an adapter, and adapter= names a second. "
+                    "Merge one into output/bf16, then use that folder as the source."
+                )
+            return self._open("adapter", settings.source, settings.revision)
+        if settings.adapter is None:
+            return None
+        return self._open("adapter", settings.adapter, settings.adapter_revision)
+
+    def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        """The tensors that the model computes with: FP8 widened, and the adapter merged."""
+        tensors = widen(checkpoint.tensors, checkpoint.config)
+        if self.adapter is None:
+            return tensors
+        return merge(tensors, self.opened["source"].config, self.adapter)
+
+    def decoder(self) -> "Decoder":
+        return self._decoder
+
+    @cached_property
+    def _decoder(self) -> "Decoder":
+        try:
+            source = self.source
+        except DamagedShards as damaged:
+            from weightmill.models.reading.registry import check_small_files
+
+            if damaged.small_files.config:  # an adapter has none
+                check_small_files(damaged.small_files, damaged.problems)
+                damaged.problems.raise_if_any()
+            raise
+        if source.pap is None:
+            from weightmill.models.reading.registry import read_decoder
+
+            model = read_decoder(source, self.weights(source))
+        elif self.adapter is None:
+            from weightmill.formats.pap.read import read_decoder as read_pap
+
+            model = read_pap(source.pap)
+        else:
+            raise WeightmillError(
+                f"An adapter names the modules of a checkpoint, and {source.label} is a .pap "
+                "file. Use the checkpoint that it was built from as the source."
+            )
+        return _with_context(model, self.settings.context_length)
+
+    @cached_property
+    def _source_is_adapter(self) -> bool:
+        return is_adapter(self.settings.source, revision=self.settings.revision, pins=self._pins)
+
+    @cached_property
+    def _base(self) -> tuple[str, str]:
+        if self._source_is_adapter and self.adapter is not None:
+            return base_of(self.adapter)
+        return self.settings.source, self.settings.revision
+
+    def _open(
+        self, role: str, source: str, revision: str, wanted: Wanted | None = None
+    ) -> Checkpoint:
+        checkpoint = open_checkpoint(source, revision=revision, pins=self._pins, wanted=wanted)
+        if role not in self.opened or len(checkpoint.shards) > len(self.opened[role].shards):
+            self.opened[role] = checkpoint
+        return checkpoint
+
+
+def _with_context(model: "Decoder", length: int | None) -> "Decoder":
+    if length is None or length == model.config.max_seq_len:
+        return model
+    if length > model.config.max_seq_len:
+        raise WeightmillError(
+            f"context_length={length} is more than the model's {model.config.max_seq_len}. "
+            "The setting can only lower it."
+        )
+    tensors = dict(model.tensors)
+    if "wpe" in tensors:
+        tensors["wpe"] = slice_rows(tensors["wpe"], 0, length)
+    return replace(model, config=replace(model.config, max_seq_len=length), tensors=tensors)

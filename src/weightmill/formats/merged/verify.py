@@ -1,0 +1,83 @@
+"""output/merged: the quantised checkpoint unchanged, and the source's MTP layers beside it."""
+
+import re
+from collections.abc import Collection, Iterator
+from functools import cache, partial
+from pathlib import Path
+
+from weightmill.formats.inputs import Sources
+from weightmill.formats.merged.notes import DESCRIPTION, EXEMPTIONS, MODELOPT
+from weightmill.formats.merged.write import added_tensors
+from weightmill.settings import Settings
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.checkpoints.fp8 import quantization
+from weightmill.sources.checkpoints.names import CONFIG, INDEX_SUFFIX
+from weightmill.verification.checks import Finding, Plan
+from weightmill.verification.folders import check_sums, differing_keys, files_in, read_shard
+from weightmill.verification.shards import (
+    Shards,
+    check_stored,
+    copy_faults,
+    index_faults,
+    read_shards,
+)
+
+MTP_SHARD = re.compile(r"mtp-\d+\.safetensors")
+
+
+def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
+    quantized = sources.quantized
+    prefixes, added = added_tensors(sources, settings)
+    kept = {name: held for name, held in quantized.tensors.items() if not name.startswith(prefixes)}
+    saved = {**sources.opened["source"].tensors, **kept}
+    foreign = frozenset(
+        name
+        for name in files_in(path) - quantized.shards.keys()
+        if (quantized.folder / name).exists() and not MTP_SHARD.fullmatch(name)
+    )
+    shards = cache(partial(read_shards, path, foreign))
+
+    def indexes() -> Finding:
+        return Finding(
+            [
+                *index_faults(path, shards()),
+                *_shard_faults(path, shards(), foreign, settings.max_shard_size),
+                *_note_faults(path, quantized, added),
+            ]
+        )
+
+    return {
+        "checksums": lambda: check_sums(path),
+        "indexes": indexes,
+        "tensors": lambda: check_stored(kept | added, saved, shards()),
+    }
+
+
+def _shard_faults(path: Path, shards: Shards, foreign: Collection[str], cap: int) -> Iterator[str]:
+    """`foreign` files came with the quantised checkpoint, and are none of its shards."""
+    for name in sorted(foreign):
+        if name.endswith(".safetensors") and read_shard(path / name).keys() & shards.tensors:
+            yield f"{name} is a stale shard"
+    for name in sorted(set(filter(MTP_SHARD.fullmatch, shards.weight_map.values()))):
+        sizes = [tensor.nbytes for tensor in read_shard(path / name).values()]
+        if len(sizes) > 1 and sum(sizes) > cap:
+            yield f"{name} holds {sum(sizes):,} bytes, and max_shard_size is {cap:,}"
+
+
+def _note_faults(path: Path, quantized: Checkpoint, added: Collection[str]) -> Iterator[str]:
+    """The runtime must be told that the added tensors are not quantised."""
+    descriptions = list(filter(DESCRIPTION.fullmatch, quantized.companions))
+    for name in descriptions:
+        yield from differing_keys(name, read_json(path / name), dict.fromkeys(added, "FLOAT"))
+    key = EXEMPTIONS.get(str(quantization(quantized.config).get("quant_method")))
+    if key and not descriptions:
+        exempt = set(map(str, quantization(read_json(path / CONFIG)).get(key) or ()))
+        modules = {name.rpartition(".")[0] or name for name in added}
+        yield from (f"{key} in {CONFIG} lacks {module}" for module in sorted(modules - exempt))
+    copied = {
+        name: original
+        for name, original in quantized.companions.items()
+        if name not in (CONFIG, MODELOPT, *descriptions) and not name.endswith(INDEX_SUFFIX)
+    }
+    yield from copy_faults(path, copied)

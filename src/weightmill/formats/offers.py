@@ -1,0 +1,48 @@
+"""Asking a format for its layout, and finding which targets a source can give."""
+
+import importlib
+import io
+from contextlib import redirect_stderr
+from dataclasses import replace
+
+from weightmill.errors import WeightmillError, WrongTarget
+from weightmill.formats.inputs import Sources
+from weightmill.layout import Folder, Layout
+from weightmill.settings import Settings
+from weightmill.targets import TARGETS, Target, check_dtype
+
+
+def describe(target: Target, sources: Sources, settings: Settings) -> Layout | Folder:
+    try:
+        check_dtype(target, settings)
+        return _layout(target, sources, settings)
+    except WrongTarget as refusal:
+        others = ", ".join(possible_targets(sources, settings, but=target.name))
+        offer = f"This source can give: {others}." if others else "This source gives no target."
+        raise WrongTarget(f"{refusal}\n{offer}") from None
+
+
+def possible_targets(sources: Sources, settings: Settings, but: str = "") -> list[str]:
+    """Those whose checks the source passes, at a dtype that they all hold."""
+    from weightmill.sources.checkpoints.mtp import mtp_prefixes
+
+    possible = []
+    for target in TARGETS.values():
+        try:
+            with redirect_stderr(io.StringIO()):  # warnings about targets that nobody asked for
+                if target.name == but:
+                    continue
+                if target.name == "merged" and settings.quantized is None:
+                    if not mtp_prefixes(sources.source.config, list(sources.source.tensors)):
+                        continue
+                else:
+                    _layout(target, sources, replace(settings, dtype="f16"))
+        except (WeightmillError, ModuleNotFoundError):
+            continue
+        possible.append(target.name)
+    return possible
+
+
+def _layout(target: Target, sources: Sources, settings: Settings) -> Layout | Folder:
+    layout = importlib.import_module(target.module).describe(sources, settings)
+    return layout if isinstance(layout, Folder) else list(layout)

@@ -1,0 +1,87 @@
+"""Llama, and what the families that descend from it have in common."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from weightmill.models.decoder.anatomy import ATTENTION, FEED_FORWARD
+from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.decoder.rope import read_rope
+from weightmill.models.reading.family import ACTIVATIONS, Family, Names
+from weightmill.models.reading.fields import MOST_LAYERS, MOST_POSITIONS, Fields
+
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+}
+
+NAMES: Names = {
+    "wte": "embed_tokens",
+    "norm1": "layers.{layer}.input_layernorm",
+    "attn.wq": "layers.{layer}.self_attn.q_proj",
+    "attn.wk": "layers.{layer}.self_attn.k_proj",
+    "attn.wv": "layers.{layer}.self_attn.v_proj",
+    "attn.wo": "layers.{layer}.self_attn.o_proj",
+    "norm2": "layers.{layer}.post_attention_layernorm",
+    "ffn.wg": "layers.{layer}.mlp.gate_proj",
+    "ffn.w1": "layers.{layer}.mlp.up_proj",
+    "ffn.w2": "layers.{layer}.mlp.down_proj",
+    "norm_final": "norm",
+    "lm_head": "lm_head",
+}
+
+
+def read_base(fields: Fields) -> DecoderConfig:
+    """The model without biases, windows or experts."""
+    d_model, n_head = fields.size("hidden_size"), fields.size("num_attention_heads")
+    max_seq_len = fields.size("max_position_embeddings", most=MOST_POSITIONS)
+    return DecoderConfig(
+        family=fields.get("model_type"),
+        vocab_size=fields.size("vocab_size"),
+        n_layer=fields.size("num_hidden_layers", most=MOST_LAYERS),
+        d_model=d_model,
+        n_head=n_head,
+        n_kv_head=fields.size("num_key_value_heads", n_head),
+        head_dim=fields.size("head_dim") if fields.given("head_dim") else d_model // n_head,
+        d_ff=fields.size("intermediate_size"),
+        max_seq_len=max_seq_len,
+        norm="rms",
+        norm_eps=fields.number("rms_norm_eps", zero=True),
+        activation=fields.choice("hidden_act", ACTIVATIONS),
+        gated=True,
+        tied=fields.flag("tie_word_embeddings"),
+        rope=read_rope(fields, max_seq_len),
+    )
+
+
+def attention_biases(fields: Fields) -> tuple[str, ...]:
+    return ATTENTION if fields.flag("attention_bias") else ()
+
+
+def sliding_window(fields: Fields) -> int:
+    return fields.size("sliding_window", 0, least=0, most=MOST_POSITIONS)
+
+
+def sliding_layers(fields: Fields, otherwise: Sequence[bool]) -> Sequence[bool]:
+    """For each layer, whether it has the window: by layer_types, where the config lists them."""
+    types, known = fields.get("layer_types"), ("full_attention", "sliding_attention")
+    if types is None:
+        return otherwise
+    if isinstance(types, list) and len(types) == len(otherwise) and all(t in known for t in types):
+        return [kind == "sliding_attention" for kind in types]
+    fields.refuse("layer_types", f"{' or '.join(known)} for each of {len(otherwise)} layers")
+    return otherwise
+
+
+def read_config(fields: Fields) -> DecoderConfig:
+    biases = attention_biases(fields) + (FEED_FORWARD if fields.flag("mlp_bias") else ())
+    return replace(read_base(fields), biases=biases)
+
+
+FAMILY = Family("Llama", read_config, DEFAULTS, NAMES)

@@ -1,0 +1,29 @@
+"""Qwen3: Qwen2 with normed queries and keys in place of their biases."""
+
+from dataclasses import replace
+
+from weightmill.models import llama, qwen2
+from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.reading.family import Family, Names
+from weightmill.models.reading.fields import Fields
+
+DEFAULTS = {**qwen2.DEFAULTS, "head_dim": 128}
+
+NAMES: Names = {
+    **llama.NAMES,
+    "attn.q_norm": "layers.{layer}.self_attn.q_norm",
+    "attn.k_norm": "layers.{layer}.self_attn.k_norm",
+}
+
+
+def read_config(fields: Fields) -> DecoderConfig:
+    config = llama.read_base(fields)
+    return replace(
+        config,
+        qk_norm=True,
+        biases=llama.attention_biases(fields),
+        sliding_windows=qwen2.sliding_windows(fields, config.n_layer),
+    )
+
+
+FAMILY = Family("Qwen3", read_config, DEFAULTS, NAMES)

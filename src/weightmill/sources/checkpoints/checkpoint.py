@@ -1,0 +1,43 @@
+"""An opened checkpoint: its headers and small files have been read, and none of its weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from weightmill.errors import Problems, WeightmillError
+from weightmill.tensors.recipes.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class HubOrigin:
+    repo: str
+    commit: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str  # what the user called it, for messages only
+    folder: Path
+    config: Mapping[str, Any]  # config.json, or empty
+    tensors: Mapping[str, Tensor]  # as saved: FP8 is not widened, and no adapter is merged
+    shards: Mapping[str, tuple[str, ...]]  # file name inside the folder -> its tensors
+    companions: Mapping[str, Path]  # config, index, tokenizer and such files, by name
+    # Files and folders whose change calls for a new look at this checkpoint.
+    watched: tuple[Path, ...]
+    hub: HubOrigin | None = None
+    # Paths that tensors name and that are still to be downloaded -> their names on the hub.
+    remote: Mapping[str, str] = field(default_factory=dict)
+    pap: Path | None = None  # set when the source is a .pap file, which `tensors` then omits
+    shard_sizes: Mapping[str, int] = field(default_factory=dict)  # of the files, in bytes
+    # Shards with a second copy of a tensor that the index places elsewhere.
+    shadowing: frozenset[str] = frozenset()
+
+
+class DamagedShards(WeightmillError):
+    """The weights cannot be read, but the config and the tokenizer can still be checked."""
+
+    def __init__(self, message: str, problems: Problems, small_files: Checkpoint) -> None:
+        super().__init__(message)
+        self.problems = problems  # for the catcher to add to
+        self.small_files = small_files  # a checkpoint without tensors

@@ -1,0 +1,235 @@
+"""Pairs FP8 weights with their scales, in each dialect, and refuses other quantisations."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from weightmill.dtypes import FLOATS, FP8
+from weightmill.errors import Problems, WeightmillError, WrongTarget
+from weightmill.tensors.recipes.fp8 import Widened
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import reshape
+
+Block = tuple[int, int]
+Shape = tuple[int, ...]
+
+# DeepSeek's own inference checkpoints have grids and no quantization_config.
+DEFAULT_BLOCK = (128, 128)
+SCALE_TYPES = FLOATS | {"F8_E8M0", "U8"}
+CONFIG_KEYS = ("quantization_config", "compression_config")
+FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "compressed-tensors", "modelopt", "quark")
+SUPPORTED = (
+    "Supported weights are F32, F16, BF16 and FP8 (e4m3fn, e5m2, e4m3fnuz): use the checkpoint "
+    "that this one was quantised from."
+)
+
+# These scale what an FP8 runtime computes, and mean nothing once the weights are BF16.
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_scale_ub", "input_zero_point"),
+    *("activation_scale", "output_scale"),
+)
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_FOREIGN = {
+    "qweight": "GPTQ or AWQ",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+    "weight_packed": "packed compressed-tensors",
+    "weight_scale_2": "NVFP4",
+    "weight_zero_point": "asymmetrically quantised",
+}
+
+
+class _Tiling(NamedTuple):
+    height: int  # the rows that one grid covers
+    block: Block
+    grids: Block  # the shape of all grids, one below the other
+
+
+def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors with each FP8 weight as lazy BF16, and without their scales."""
+    scheme = quantization(config)
+    weights = [name for name, tensor in tensors.items() if tensor.dtype in FP8]
+    _refuse_foreign(tensors, scheme, bool(weights))
+    blocks = _declared_blocks(scheme)
+    # ModelOpt saves a scale for each row as [out]. Elsewhere that could as well be one a column.
+    flat_rows = scheme.get("quant_method") == "modelopt"
+    problems = Problems()
+    result = dict(tensors)
+    for name in weights:
+        scales = []
+        for scale in scale_names(name):
+            if scale in tensors:
+                scales.append(tensors[scale])
+                result.pop(scale, None)
+        try:
+            result[name] = _widened(name, tensors[name], scales, blocks, flat_rows)
+        except WeightmillError as error:
+            problems.add(str(error))
+    quantized = bool(weights or scheme)
+    for name in [name for name in result if "scale" in name or "zero_point" in name]:
+        if quantized and _scales_activations(name, tensors, scheme):
+            del result[name]
+        elif complaint := _stray_scale(name, tensors, quantized):
+            problems.add(complaint)
+    problems.raise_if_any()
+    return result
+
+
+def scale_names(weight: str) -> tuple[str, ...]:
+    """What each dialect calls the scale of this weight."""
+    if weight.endswith(".weight"):
+        return weight + "_scale_inv", weight + "_scale", weight.removesuffix("weight") + "scale"
+    # A stack of experts is a parameter of its own, such as `experts.gate_up_proj`.
+    return weight + "_scale_inv", weight + "_scale", weight + "_weight_scale"
+
+
+def with_scales(chosen: Iterable[str], names: Collection[str]) -> set[str]:
+    """The chosen names, and those of their scales, which may lie in other shards."""
+    known, wanted = set(names), set(chosen)
+    return wanted | {scale for name in wanted for scale in scale_names(name) if scale in known}
+
+
+def quantization(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config's account of its quantisation, or nothing."""
+    for holder in (config, config.get("text_config")):
+        for key in CONFIG_KEYS:
+            if isinstance(holder, Mapping) and isinstance(holder.get(key), Mapping):
+                return dict(holder[key])
+    return {}
+
+
+def _refuse_foreign(
+    tensors: Mapping[str, Tensor], scheme: Mapping[str, Any], has_fp8: bool
+) -> None:
+    method = scheme.get("quant_method")
+    if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
+        method = "bitsandbytes"
+    if method and str(method).lower() not in FP8_METHODS and not has_fp8:
+        spelling = {"gptq": "GPTQ", "awq": "AWQ"}.get(str(method).lower(), method)
+        raise WeightmillError(f"config.json says that the weights are {spelling}. {SUPPORTED}")
+    endings = (*_FOREIGN, ".scales")
+    for name in [name for name in tensors if name.endswith(endings)]:
+        module, _, last = name.rpartition(".")
+        if last in _FOREIGN:
+            raise WeightmillError(f"{name} belongs to {_FOREIGN[last]} weights. {SUPPORTED}")
+        weight = tensors.get(f"{module}.weight")
+        if last == "scales" and weight is not None and weight.dtype == "U32":
+            raise WrongTarget(f"{weight.name} is already quantised by MLX. {SUPPORTED}")
+
+
+def _declared_blocks(scheme: Mapping[str, Any]) -> tuple[Block, ...]:
+    sizes = [scheme.get("weight_block_size")]
+    groups = scheme.get("config_groups")
+    for group in groups.values() if isinstance(groups, Mapping) else ():
+        weights = group.get("weights") if isinstance(group, Mapping) else None
+        if isinstance(weights, Mapping):
+            sizes.append(weights.get("block_structure"))
+            if weights.get("strategy") == "group":
+                sizes.append([1, weights.get("group_size")])
+    return tuple(_block(size) for size in sizes if size is not None)
+
+
+def _block(size: Any) -> Block:
+    if isinstance(size, str):  # older compressed-tensors writes "128x128"
+        size = [int(side) if side.isdecimal() else side for side in size.split("x")]
+    match size:
+        case [int(rows), int(cols)] if 0 < rows < 1 << 31 and 0 < cols < 1 << 31:
+            return rows, cols
+    raise WeightmillError(
+        f"config.json gives the FP8 block size as {size!r}. Set quantization_config."
+        "weight_block_size to two positive integers, such as [128, 128]."
+    )
+
+
+def _widened(
+    name: str, codes: Tensor, scales: list[Tensor], blocks: tuple[Block, ...], flat_rows: bool
+) -> Widened:
+    if not scales:
+        raise WeightmillError(
+            f"{name} is FP8 and has no scale: the checkpoint holds none of "
+            f"{', '.join(scale_names(name))}. Get a complete copy of the checkpoint."
+        )
+    if len(scales) > 1:
+        raise WeightmillError(
+            f"{name} has two scales, {scales[0].name} and {scales[1].name}. Remove the stale one."
+        )
+    scale = scales[0]
+    if scale.dtype not in SCALE_TYPES:
+        raise WeightmillError(
+            f"{scale.name} is {scale.dtype}. A scale must be a float, F8_E8M0 or U8 exponents."
+        )
+    if flat_rows and scale.shape == codes.shape[:-1]:
+        scale = reshape(scale, (*scale.shape, 1))
+    tiling = _tiling(codes.shape, scale.shape, blocks)
+    if tiling is None:
+        expected = " or ".join(
+            f"{list(grid)} for blocks of {list(block)}"
+            for grid, block in _grids(codes.shape, blocks).items()
+        )
+        raise WeightmillError(
+            f"{scale.name} has shape {list(scale.shape)}, which fits no FP8 dialect: {name} is "
+            f"{list(codes.shape)}, so it takes one scale, a column of one per row, or "
+            f"{expected}. Check quantization_config.weight_block_size in config.json."
+        )
+    if scale.shape != tiling.grids:
+        scale = reshape(scale, tiling.grids)
+    return Widened(codes.name, "BF16", codes.shape, codes, scale, tiling.height, *tiling.block)
+
+
+def _grids(shape: Shape, blocks: tuple[Block, ...]) -> dict[Shape, Block]:
+    """The shape that a weight's scale has for each size of block."""
+    height, cols = (1, 1, *shape)[-2:]
+    return {
+        (*shape[:-2], -(-max(1, height) // block[0]), -(-cols // block[1])): block
+        for block in blocks or [DEFAULT_BLOCK]
+    }
+
+
+# Tens of thousands of weights share a few shapes.
+@lru_cache
+def _tiling(shape: Shape, scale: Shape, blocks: tuple[Block, ...]) -> _Tiling | None:
+    height, cols = (max(1, side) for side in (1, 1, *shape)[-2:])
+    if block := _grids(shape, blocks).get(scale):
+        across = -(-cols // block[1])
+        return _Tiling(height, block, (math.prod(scale) // across, across))
+    # Otherwise one scale covers all that lies under some leading axes: the whole tensor, an
+    # expert or a row. Where blocks are declared, [1, 1] is a grid of the wrong size instead.
+    for axes in range(max(1, len(shape))):
+        padding = scale[axes:]
+        per_row = axes > 0 and axes == len(shape) - 1
+        if (
+            scale[:axes] == shape[:axes]
+            and all(side == 1 for side in padding)
+            and (len(padding) == 1 if per_row else len(padding) < 2 or not blocks)
+        ):
+            block = (max(1, math.prod(shape[axes:-1])), cols)
+            return _Tiling(max(1, math.prod(shape[:-1])), block, (math.prod(scale), 1))
+    return None
+
+
+def _scales_activations(
+    name: str, tensors: Mapping[str, Tensor], scheme: Mapping[str, Any]
+) -> bool:
+    """Some architectures have learned vectors with like names, such as `correct_output_scale`."""
+    if name.endswith(_CACHE_SCALES):
+        return tensors[name].size == 1 or bool(scheme.get("kv_cache_scheme"))
+    owners = [name.removesuffix(end) for end in _ACTIVATION_SCALES if name.endswith(end)]
+    return any(owner.endswith(".") or owner[:-1] in tensors for owner in owners)
+
+
+def _stray_scale(name: str, tensors: Mapping[str, Tensor], quantized: bool) -> str | None:
+    """The complaint about a weight's scale that no FP8 weight has claimed."""
+    module, _, last = name.rpartition(".")
+    stack = name.removesuffix("_inv").removesuffix("_scale").removesuffix("_weight")
+    weight = tensors.get(stack if stack != name and stack in tensors else f"{module}.weight")
+    if weight is not None and weight.dtype not in FLOATS | FP8:
+        return f"{weight.name} is quantised as {weight.dtype}. {SUPPORTED}"
+    if not (last.endswith("_scale_inv") or (last == "weight_scale" and quantized)):
+        return None  # an ordinary parameter
+    if weight is None:
+        return f"{name} is the scale of {stack}, which is missing. Get a complete copy."
+    return (
+        f"{name} is the scale of a weight that is {weight.dtype}, not FP8, so it may or may not "
+        "have been applied. Use the FP8 checkpoint, or remove the scale if it has been."
+    )

@@ -1,0 +1,177 @@
+"""What the small files beside a tokenizer declare: special tokens, added tokens and templates."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json, reading
+
+LARGEST_FILE = 128 << 20
+ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
+_WRONG_SHAPE = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
+_END = "<|endoftext|>"
+# What transformers' tokenizer classes assume for a role that no file fills.
+_CLASS_ROLES = {
+    "GPT2Tokenizer": {"bos": _END, "eos": _END, "unk": _END},
+    "Qwen2Tokenizer": {"eos": _END, "unk": _END, "pad": _END},
+    "LlamaTokenizer": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "T5Tokenizer": {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
+}
+_FAMILY_CLASSES = {
+    "gpt2": "GPT2Tokenizer",
+    "llama": "LlamaTokenizer",
+    "t5": "T5Tokenizer",
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+}
+
+
+@dataclass(frozen=True)
+class Added:
+    """A token that is matched in the text before anything else, as `tokenizers` describes it."""
+
+    content: str
+    special: bool
+    normalized: bool
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+@dataclass(frozen=True)
+class Declarations:
+    options: Mapping[str, Any]  # tokenizer_config.json
+    tokenizer_class: str
+    added: Mapping[int, Added]
+    roles: Mapping[str, str]  # role -> token, as the files say
+    assumed_roles: Mapping[str, str]  # the class's defaults, which hold if the token exists
+    special_names: tuple[str, ...]  # every token that is declared special
+    role_ids: Mapping[str, int]  # from config.json and generation_config.json
+    stop_ids: tuple[int, ...]
+    chat_templates: Mapping[str, str]
+
+
+@contextmanager
+def well_formed(what: object) -> Iterator[None]:
+    """Turn the failure to walk a file of the wrong shape into a refusal that names it."""
+    try:
+        yield
+    except _WRONG_SHAPE as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise WeightmillError(
+            f"{what} is malformed: {cause}. Save the tokenizer again, or copy its files from the "
+            "base model."
+        ) from None
+
+
+def read_limited(path: Path) -> bytes:
+    with reading(path) as (file, size):
+        if size > LARGEST_FILE:
+            raise WeightmillError(
+                f"{path} is over {LARGEST_FILE >> 20} MiB, the limit for a tokenizer's file."
+            )
+        return file.read()
+
+
+def read_text(path: Path) -> str:
+    with well_formed(path):
+        return read_limited(path).decode("utf-8-sig").replace("\r\n", "\n")
+
+
+def added_token(entry: Mapping[str, Any]) -> Added:
+    special = bool(entry.get("special"))
+    return Added(
+        as_text(entry["content"]),
+        special,
+        bool(entry.get("normalized", not special)),
+        *(bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word")),
+    )
+
+
+def read_declarations(checkpoint: Checkpoint) -> Declarations:
+    def document(name: str) -> Mapping[str, Any]:
+        return read_json(checkpoint.companions[name]) if name in checkpoint.companions else {}
+
+    options = document("tokenizer_config.json")
+    named = {**options, **document("special_tokens_map.json")}
+    if "added_tokens_decoder" in options:  # The newer spelling, which then has the last word.
+        named.update(options)
+    with well_formed(f"tokenizer_config.json or special_tokens_map.json in {checkpoint.label}"):
+        roles = {
+            role: _name(named[f"{role}_token"]) for role in ROLES if named.get(f"{role}_token")
+        }
+        special_names = (*roles.values(), *_further_special(named))
+        family_class = _FAMILY_CLASSES.get(str(checkpoint.config.get("model_type")), "")
+        tokenizer_class = (options.get("tokenizer_class") or family_class).removesuffix("Fast")
+        added = {
+            int(number): added_token(entry)
+            for number, entry in (options.get("added_tokens_decoder") or {}).items()
+        }
+        templates = _templates(options.get("chat_template"))
+    with well_formed(f"added_tokens.json in {checkpoint.label}"):
+        for content, number in document("added_tokens.json").items():
+            special = content in special_names
+            added.setdefault(int(number), Added(as_text(content), special, not special))
+    with well_formed(f"chat_template.json in {checkpoint.label}"):
+        templates = templates or _templates(document("chat_template.json").get("chat_template"))
+    configs = (checkpoint.config, document("generation_config.json"))
+    assumed = _CLASS_ROLES.get(tokenizer_class, {})
+    return Declarations(
+        options=options,
+        tokenizer_class=tokenizer_class,
+        added=added,
+        roles=roles,
+        assumed_roles={role: assumed[role] for role in assumed if f"{role}_token" not in named},
+        special_names=special_names,
+        role_ids={
+            role: ids[0]
+            for config in reversed(configs)
+            for role in ROLES
+            if (ids := _ids(config.get(f"{role}_token_id")))
+        },
+        stop_ids=tuple(number for config in configs for number in _ids(config.get("eos_token_id"))),
+        chat_templates=dict(sorted((_template_files(checkpoint) or templates).items())),
+    )
+
+
+def as_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r:.60} stands where text belongs")
+    value.encode()  # JSON can spell half of a surrogate pair, which no output can hold.
+    return value
+
+
+def _name(token: Any) -> str:
+    return as_text(token["content"] if isinstance(token, dict) else token)
+
+
+def _further_special(named: Mapping[str, Any]) -> Iterator[str]:
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        tokens = named.get(key) or []
+        yield from map(_name, tokens.values() if isinstance(tokens, dict) else tokens)
+
+
+def _ids(value: object) -> list[int]:
+    return [item for item in (value if isinstance(value, list) else [value]) if type(item) is int]
+
+
+def _templates(value: Any) -> dict[str, str]:
+    if isinstance(value, list):
+        value = {entry["name"]: entry["template"] for entry in value}
+    elif not isinstance(value, dict):
+        value = {"default": value} if value else {}
+    # Jinja reads both line endings alike, and a .jinja file may have been saved with either.
+    return {as_text(name): as_text(text).replace("\r\n", "\n") for name, text in value.items()}
+
+
+def _template_files(checkpoint: Checkpoint) -> dict[str, str]:
+    templates = {}
+    for name, path in checkpoint.companions.items():
+        if name == "chat_template.jinja":
+            templates["default"] = read_text(path)
+        elif name.startswith("additional_chat_templates/") and name.endswith(".jinja"):
+            templates[PurePosixPath(name).stem] = read_text(path)
+    return templates

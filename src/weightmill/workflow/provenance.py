@@ -1,0 +1,95 @@
+"""`<target>.provenance.json`: what an output was made from. It holds no path, host or time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from weightmill import __version__
+from weightmill.errors import WeightmillError
+from weightmill.store.blueprint import Span
+from weightmill.targets import TARGETS
+from weightmill.workflow.build import Build
+from weightmill.workflow.inventory import Inventory
+
+VERSION = 1
+FIELDS: dict[str, type] = dict.fromkeys(("target", "sha256", "weightmill"), str)
+FIELDS |= dict.fromkeys(("settings", "tools", "inputs"), dict)
+INPUT_FIELDS = {
+    "kind": str,
+    "repo": str | None,
+    "commit": str | None,
+    "files": dict,
+    "tensors": dict,
+}
+
+
+def describe_inputs(
+    inventory: Inventory, names: Mapping[Span, str], digests: Mapping[Span, str]
+) -> dict[str, Any]:
+    role_of = {path: role for role, origin in inventory.origins.items() for path in origin.paths}
+    tensors: dict[str, dict[str, str]] = {role: {} for role in inventory.origins}
+    for span, name in names.items():
+        found = tensors[role_of.get(span.path, "source")]
+        # Per-expert files give their tensors the same names.
+        found[f"{Path(span.path).name}:{name}" if name in found else name] = digests[span]
+    inputs = {}
+    for role, origin in inventory.origins.items():
+        content = {"files": origin.small_files, "tensors": tensors[role]}
+        inputs[role] = {
+            "kind": "hub" if origin.repo else "example" if origin.is_example else "local",
+            "repo": origin.repo,
+            "commit": origin.commit,
+            "digest": blake3(json.dumps(content, sort_keys=True).encode()).hexdigest(),
+            **content,
+        }
+    return inputs
+
+
+def document(
+    build: Build, inputs: Mapping[str, Any], sha256: str, size: int, tools: Mapping[str, str]
+) -> bytes:
+    settings = {name: getattr(build.request.settings, name) for name in build.target.settings}
+    content = {
+        "provenance_version": VERSION,
+        "weightmill": __version__,
+        "target": build.target.name,
+        "sha256": sha256,
+        "size": size,
+        "settings": settings,
+        "tools": tools,
+        "digest_algorithm": "blake3",
+        "inputs": inputs,
+    }
+    return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
+
+
+def read_provenance(path: Path) -> dict[str, Any]:
+    from weightmill.sources.checkpoints.files import read_json
+    from weightmill.sources.hub.client import is_hub_id
+
+    content = read_json(path)
+    version = content.get("provenance_version")
+    if version != VERSION:
+        raise WeightmillError(
+            f"{path} is not a provenance file of weightmill."
+            if version is None
+            else f"{path} has provenance version {version}, and this release reads version "
+            f"{VERSION}. Upgrade weightmill."
+        )
+    _check_fields(path, content, FIELDS)
+    for origin in content["inputs"].values():
+        _check_fields(path, origin, INPUT_FIELDS)
+        if origin["kind"] == "hub" and not is_hub_id(origin["repo"] or ""):
+            raise WeightmillError(f'{path} is damaged: "{origin["repo"]}" is not a hub id.')
+    if content["target"] not in TARGETS:
+        raise WeightmillError(f'{path} describes "{content["target"]}", which is not a target.')
+    return content
+
+
+def _check_fields(path: Path, content: Any, fields: Mapping[str, Any]) -> None:
+    for field, kind in fields.items():
+        if not isinstance(content, dict) or not isinstance(content.get(field, ...), kind):
+            raise WeightmillError(f'{path} is damaged: "{field}" is missing or of the wrong type.')
