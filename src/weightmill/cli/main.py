@@ -14,6 +14,7 @@ COMMANDS = {
     "build": "run the workflow, with Snakemake's targets and flags",
     "inspect": "describe a checkpoint or any output",
     "run": "generate text from a .pap or an ncnn graph",
+    "verify": "check any file of a format that weightmill writes against its source",
     "diff": "compare two checkpoints or outputs",
     "reproduce": "rebuild what a provenance file describes, and compare the bytes",
     "refresh": "resolve a hub model's revision afresh",
