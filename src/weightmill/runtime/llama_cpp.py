@@ -5,7 +5,11 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
@@ -14,44 +18,42 @@ from weightmill.tensors.recipes.ggml import decode_blocks
 
 TOKENIZE = "llama-tokenize"
 EVALUATE = "llama-results"
+EMBED = "llama-embedding"
+COMPLETE = "llama-completion"
 _TIMEOUT_SECONDS = 3600
 _LOG_LINES_SHOWN = 6
+_BETWEEN_TEXTS, _INSIDE_PAIRS = "<#text#>", "<#pair#>"
+_TEMPLATE_TOKENS = 256  # room for a reranker's template around each pair
+_MOST_ATTEMPTS = 5
+# Exact attention, so that what is measured is the file's error and not the runtime's.
+_EXACT = {
+    "--device": "none",
+    "--fit": "off",
+    "--flash-attn": "off",
+    "--cache-type-k": "f32",
+    "--cache-type-v": "f32",
+}
 
 
-def tokenize(model: Path, text: str) -> list[int]:
+def tokenize(model: Path, text: str, framed: bool = True) -> list[int]:
     """The ids of a text, in which special tokens match.
 
-    The program adds BOS if the file asks for it, and EOS only if the file asks for both.
+    The program adds BOS if the file asks for it, and EOS only if the file asks for both. With
+    `framed` false it adds neither, which suits a text that a chat template has rendered.
     """
-    printed = _run(TOKENIZE, model, ["--stdin", "--no-escape", "--ids"], text.encode())
-    return list(json.loads(printed.splitlines()[-1]))
+    arguments = ["--stdin", "--no-escape", "--ids", *([] if framed else ["--no-bos"])]
+    return list(json.loads(_run(TOKENIZE, model, arguments, text.encode()).splitlines()[-1]))
 
 
 def evaluate(model: Path, text: str, threads: int = 1) -> tuple[list[int], Array]:
     """The ids that llama.cpp gives a text, and its logits after each: (len(ids), vocabulary).
 
-    The program forgets to allow for padding in its results, and may abort unless the number of
-    ids or the size of the vocabulary divides by 4.
+    The program matches no control token in the text. It forgets to allow for padding in its
+    results, and may abort unless the number of ids or the size of the vocabulary divides by 4.
     """
-    # A token is at least a byte. The rest is for BOS, EOS and a space prefix.
-    room = str(len(text.encode()) + 16)
-    with tempfile.TemporaryDirectory(prefix="weightmill-") as folder:
-        prompt, results = Path(folder, "prompt"), Path(folder, "results.gguf")
-        prompt.write_bytes(text.encode())
-        options = {
-            "--binary-file": str(prompt),
-            "--output": str(results),
-            "--ctx-size": room,
-            "--batch-size": room,
-            "--threads": str(threads),
-            "--device": "none",
-            "--fit": "off",
-            # Exact attention, so that what is measured is the file's error and not the runtime's.
-            "--flash-attn": "off",
-            "--cache-type-k": "f32",
-            "--cache-type-v": "f32",
-        }
-        _run(EVALUATE, model, [word for pair in options.items() for word in pair], b"")
+    with _prompted(text, _room(text), threads) as (folder, arguments):
+        results = folder / "results.gguf"
+        _run(EVALUATE, model, [*arguments, "--output", str(results)])
         arrays = {
             info.name: decode_blocks(
                 info.name, str(results), info.offset, info.shape, info.encoding
@@ -62,7 +64,79 @@ def evaluate(model: Path, text: str, threads: int = 1) -> tuple[list[int], Array
         return ids, arrays["logits"].load().reshape(len(ids), -1)
 
 
-def _run(program: str, model: Path, arguments: list[str], stdin: bytes) -> bytes:
+def embed(model: Path, texts: Sequence[str], threads: int = 1) -> Array:
+    """A vector for each text, pooled as the file says and not normalised: (len(texts), width)."""
+    return _pooled(model, texts, max(map(_room, texts)), threads)
+
+
+def rank(model: Path, pairs: Sequence[tuple[str, str]], threads: int = 1) -> Array:
+    """A reranker's scores for each query and document: (len(pairs), labels).
+
+    They are logits, except that Qwen3's are the probabilities of "yes" and "no".
+    """
+    texts = [_INSIDE_PAIRS.join(pair) for pair in pairs]
+    return _pooled(model, texts, max(map(_room, texts)) + _TEMPLATE_TOKENS, threads)
+
+
+def complete(model: Path, text: str, count: int, threads: int = 1) -> list[int]:
+    """The ids that the decoder was given: its prompt, then up to `count` greedy choices.
+
+    The prompt of an encoder-decoder is its one start token, and the text goes to the encoder. A
+    choice that ends the text is left out.
+    """
+    with _prompted(text, _room(text) + count + 1, threads) as (folder, arguments):
+        # The program prints only text. Its session file starts with a magic number, a version,
+        # and the ids after their count. The last choice is never given to the decoder.
+        session = folder / "session"
+        options = {"--predict": count + 1, "--temp": 0, "--samplers": "temperature"}
+        flags = ["--prompt-cache-all", "--no-conversation", "--no-warmup"]
+        _run(COMPLETE, model, [*arguments, *_words(options | {"--prompt-cache": session}), *flags])
+        if not session.exists():
+            raise WeightmillError(f"{COMPLETE} generated nothing with {model}.")
+        (length,) = np.fromfile(session, "<u4", 1, offset=8)
+        return list(np.fromfile(session, "<i4", length, offset=12).tolist())
+
+
+def _pooled(model: Path, texts: Sequence[str], room: int, threads: int) -> Array:
+    options = {
+        "--embd-separator": _BETWEEN_TEXTS,
+        "--cls-separator": _INSIDE_PAIRS,
+        "--embd-normalize": -1,
+        "--embd-output-format": "raw",
+    }
+    with _prompted(_BETWEEN_TEXTS.join(texts), room, threads) as (_, arguments):
+        # The numbers come from a logging thread that the program does not wait for at its exit.
+        for _attempt in range(_MOST_ATTEMPTS):
+            printed = _run(EMBED, model, [*arguments, *_words(options), "--no-warmup"])
+            rows = [line.split() for line in printed.split(b"\n")[:-1] if line]
+            if len(rows) >= len(texts):
+                break
+    if len(rows) != len(texts):
+        cause = ": the file names no pooling" if len(rows) > len(texts) else ""
+        raise WeightmillError(f"{EMBED} gave {len(rows)} vectors for {len(texts)} texts{cause}.")
+    return np.array(rows, np.float32)
+
+
+def _room(text: str) -> int:
+    """A token is at least a byte. The rest is for BOS, EOS and a space prefix."""
+    return len(text.encode()) + 16
+
+
+@contextmanager
+def _prompted(text: str, room: int, threads: int) -> Iterator[tuple[Path, list[str]]]:
+    """A scratch folder, and the arguments that run a model on the text with `room` tokens."""
+    with tempfile.TemporaryDirectory(prefix="weightmill-") as folder:
+        prompt = Path(folder, "prompt")
+        prompt.write_bytes(text.encode())
+        options = {"--binary-file": prompt, "--ctx-size": room, "--batch-size": room}
+        yield Path(folder), [*_words(options | {"--threads": threads} | _EXACT), "--no-escape"]
+
+
+def _words(options: Mapping[str, object]) -> list[str]:
+    return [str(word) for pair in options.items() for word in pair]
+
+
+def _run(program: str, model: Path, arguments: list[str], stdin: bytes = b"") -> bytes:
     found = shutil.which(program)
     if found is None:
         raise WeightmillError(
@@ -75,7 +149,8 @@ def _run(program: str, model: Path, arguments: list[str], stdin: bytes) -> bytes
             [found, "--model", str(model.absolute()), *arguments],
             input=stdin,
             capture_output=True,
-            env=environment,
+            # On a failed assertion ggml would start a debugger, whose output buries the cause.
+            env=environment | {"GGML_NO_BACKTRACE": "1"},
             timeout=_TIMEOUT_SECONDS,
             check=False,
         )
