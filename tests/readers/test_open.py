@@ -160,7 +160,7 @@ def test_json_limits(tmp_path):
         with pytest.raises(WeightmillError, match="limit of 64 levels"):
             read_json(path)
     os.truncate(path, 257 << 20)
-    with pytest.raises(WeightmillError, match="256 MiB"):
+    with pytest.raises(WeightmillError, match="32 MiB"):
         read_json(path)
 
 

@@ -10,7 +10,7 @@ from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
 from weightmill.sources.checkpoints.fp8 import widen
-from weightmill.sources.checkpoints.open import open_checkpoint
+from weightmill.sources.checkpoints.open import open_checkpoint, with_file
 from weightmill.sources.lora.adapter import adapted, base_of, is_adapter, merge
 from weightmill.store.cache import Cache
 from weightmill.tensors.recipes.tensor import Tensor
@@ -50,7 +50,7 @@ class Sources:
     def adapter(self) -> Checkpoint | None:
         settings = self.settings
         if self._source_is_adapter:
-            if settings.adapter is not None:
+            if settings.adapter not in (None, settings.source):
                 raise WeightmillError(
                     f"source={settings.source} is itself an adapter, and adapter= names a second. "
                     "Merge one into output/bf16, then use that folder as the source."
@@ -59,6 +59,16 @@ class Sources:
         if settings.adapter is None:
             return None
         return self._open("adapter", settings.adapter, settings.adapter_revision)
+
+    def file(self, name: str, role: str = "source") -> Path | None:
+        """A file of the source or the adapter that few targets read, such as the model card.
+
+        From now on it is watched, and recorded in the provenance. None if there is no such file.
+        """
+        if getattr(self, role) is None or name not in self.opened[role].listing:
+            return None
+        self.opened[role] = with_file(self.opened[role], name)
+        return self.opened[role].companions[name]
 
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """The tensors that the model computes with: FP8 widened, and the adapter merged."""
@@ -109,7 +119,9 @@ class Sources:
     def _open(
         self, role: str, source: str, revision: str, wanted: Wanted | None = None
     ) -> Checkpoint:
-        checkpoint = open_checkpoint(source, revision=revision, pins=self._pins, wanted=wanted)
+        checkpoint = open_checkpoint(
+            source, revision=revision, pins=self._pins, wanted=wanted, as_base=role != "adapter"
+        )
         if role not in self.opened or len(checkpoint.shards) > len(self.opened[role].shards):
             self.opened[role] = checkpoint
         return checkpoint

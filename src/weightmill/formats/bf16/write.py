@@ -8,9 +8,9 @@ from weightmill.formats.inputs import Sources
 from weightmill.layout import Batch, Folder, nbytes
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS
+from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, refuse_mxfp4
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
-from weightmill.sources.checkpoints.names import CONFIG
+from weightmill.sources.checkpoints.names import CONFIG, WEIGHTS_KEY
 from weightmill.tensors.recipes.tensor import Tensor
 
 # A runtime that finds one of these takes the weights to be quantised.
@@ -20,11 +20,14 @@ QUANTISATION_FILES = (
     "quantization_config.json",
     "quantize_config.json",
 )
+# The output's weights have the usual names, whatever the source's were called.
+DROPPED_KEYS = (*CONFIG_KEYS, WEIGHTS_KEY)
 
 
 def describe(sources: Sources, settings: Settings) -> Folder:
     checkpoint = sources.source
     shards.require_tensors(checkpoint, "output/bf16")
+    refuse_mxfp4(checkpoint.config, "output/bf16")
     warn_of_absent_mtp(checkpoint.config, mtp_prefixes(checkpoint.config, checkpoint.tensors))
     return layout(checkpoint, sources.weights(checkpoint))
 
@@ -64,7 +67,7 @@ def _placement(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> dict[st
 
 
 def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    plain = {key: value for key, value in config.items() if key not in DROPPED_KEYS}
     for key, value in plain.items():
         if key.endswith("_config") and isinstance(value, Mapping):
             plain[key] = _unquantized(value)

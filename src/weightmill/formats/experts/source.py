@@ -15,6 +15,7 @@ from weightmill.sources.checkpoints.experts import (
     names_by_layer,
     read_layer,
 )
+from weightmill.sources.checkpoints.fp8 import refuse_mxfp4
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, text_config, warn_of_absent_mtp
 from weightmill.sources.checkpoints.names import SPLIT_META
 from weightmill.sources.checkpoints.packed import open_split, read_split_meta
@@ -71,6 +72,7 @@ def _open(sources: Sources, settings: Settings) -> tuple[Checkpoint, dict[int, l
     names: dict[int, list[str]] = {}
 
     def wanted(config: Mapping[str, Any], present: Sequence[str]) -> list[str]:
+        refuse_mxfp4(config, "output/experts")
         names.update(_selected_names(config, present, settings.expert_layers))
         return [name for held in names.values() for name in held]
 

@@ -14,7 +14,7 @@ from weightmill.layout import Batch, Folder, Piece, nbytes
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints import mtp
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.fp8 import with_scales
+from weightmill.sources.checkpoints.fp8 import refuse_mxfp4, with_scales
 from weightmill.sources.checkpoints.names import INDEX_SUFFIX, is_pickle
 from weightmill.sources.checkpoints.safetensors import read_header
 from weightmill.tensors.recipes.tensor import Stored, Tensor
@@ -23,6 +23,11 @@ MTP_SHARD = re.compile(r"mtp-\d+\.safetensors")
 
 
 def describe(sources: Sources, settings: Settings) -> Folder:
+    if settings.quantized is None and sources.adapter is not None:
+        raise WrongTarget(
+            "A model with its LoRA merged in is output/bf16. output/merged is something else: it "
+            "adds the source's MTP layers to the checkpoint that quantized=FOLDER names."
+        )
     if settings.quantized is None:
         raise WrongTarget(
             "output/merged adds the source's MTP layers to a quantised checkpoint. Name that "
@@ -105,6 +110,7 @@ def _from_source(
 
     source = sources.subset(wanted)
     shards.require_tensors(source, "output/merged")
+    refuse_mxfp4(source.config, "output/merged")
     names = list(source.tensors)
     # Other weights in the same shards may have their scales in shards that are absent.
     chosen = {name: source.tensors[name] for name in sorted(wanted(source.config, names))}

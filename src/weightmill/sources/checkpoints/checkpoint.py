@@ -32,6 +32,7 @@ class Checkpoint:
     shard_sizes: Mapping[str, int] = field(default_factory=dict)  # of the files, in bytes
     # Shards with a second copy of a tensor that the index places elsewhere.
     shadowing: frozenset[str] = frozenset()
+    listing: frozenset[str] = frozenset()  # the names of all files beside the weights
 
 
 class DamagedShards(WeightmillError):

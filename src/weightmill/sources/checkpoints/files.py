@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,11 @@ from weightmill.errors import WeightmillError
 
 # The largest tokenizer.json files and indexes in use are a few tens of megabytes.
 MAX_JSON_BYTES = 256 << 20
+# A config that lists each module of a large quantised model takes a few megabytes.
+MAX_CONFIG_BYTES = 32 << 20
 MAX_JSON_DEPTH = 64
 
+_CONFIG = re.compile(r"(?!tokenizer_)(\w*config\w*|params|modules)\.json")
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
@@ -42,29 +46,24 @@ def reading(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 
 def parse_object(data: bytes, label: str) -> dict[str, Any]:
     """A JSON object. `label` names the text in a refusal."""
-    try:
-        value = json.loads(data)
-    except RecursionError:
-        raise _too_deep(label) from None
-    except ValueError as error:
-        raise WeightmillError(
-            f"{label} is not valid JSON ({error}). Mend it, or download it again."
-        ) from None
-    if not isinstance(value, dict):
-        raise WeightmillError(f"{label} must hold a JSON object. Mend it, or download it again.")
-    return value
+    return _object(_parse(data, label), label)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file, within the limits on size and nesting."""
+    return _object(read_any_json(path), str(path))
+
+
+def read_any_json(path: Path) -> Any:
+    limit = MAX_CONFIG_BYTES if _CONFIG.fullmatch(path.name) else MAX_JSON_BYTES
     with reading(path) as (file, size):
-        if size > MAX_JSON_BYTES:
+        if size > limit:
             raise WeightmillError(
-                f"{path} has {size:,} bytes; the limit for JSON is {MAX_JSON_BYTES >> 20} MiB."
+                f"{path} has {size:,} bytes; the limit for this JSON file is {limit >> 20} MiB."
             )
-        document = parse_object(file.read(), str(path))
-    level: list[Any] = [document]
-    for _ in range(MAX_JSON_DEPTH):
+        document = _parse(file.read(), str(path))
+    level: list[Any] = [[document]]
+    for _ in range(MAX_JSON_DEPTH + 1):
         level = [
             child
             for parent in level
@@ -83,6 +82,23 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def _parse(data: bytes, label: str) -> Any:
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise _too_deep(label) from None
+    except ValueError as error:
+        raise WeightmillError(
+            f"{label} is not valid JSON ({error}). Mend it, or download it again."
+        ) from None
+
+
+def _object(value: Any, label: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise WeightmillError(f"{label} must hold a JSON object. Mend it, or download it again.")
+    return value
 
 
 def _too_deep(label: str) -> WeightmillError:

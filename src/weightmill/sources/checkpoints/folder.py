@@ -21,6 +21,12 @@ def list_folder(folder: Path) -> frozenset[str]:
     return frozenset(names)
 
 
+def list_below(folder: Path, subfolder: str) -> list[str]:
+    """The files at any depth of a subfolder, by their names in `folder`."""
+    paths = (folder / subfolder).rglob("*")
+    return [str(path.relative_to(folder)) for path in paths if not path.is_dir()]
+
+
 def read_shards(folder: Path, names: Collection[str], problems: Problems) -> Headers:
     """The tensors of each sound shard. The faults of the others go to `problems`."""
     headers: Headers = {}

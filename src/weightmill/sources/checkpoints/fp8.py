@@ -50,6 +50,8 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
     """The tensors with each FP8 weight as lazy BF16, and without their scales."""
     scheme = quantization(config)
     weights = [name for name, tensor in tensors.items() if tensor.dtype in FP8]
+    if has_mxfp4(config):
+        return dict(tensors)
     _refuse_foreign(tensors, scheme, bool(weights))
     blocks = _declared_blocks(scheme)
     # ModelOpt saves a scale for each row as [out]. Elsewhere that could as well be one a column.
@@ -74,6 +76,20 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
             problems.add(complaint)
     problems.raise_if_any()
     return result
+
+
+def has_mxfp4(config: Mapping[str, Any]) -> bool:
+    """gpt-oss holds its experts as `<name>_blocks` and `<name>_scales`, which stay as they are."""
+    is_gpt_oss = config.get("model_type") == "gpt_oss"
+    return is_gpt_oss and quantization(config).get("quant_method") == "mxfp4"
+
+
+def refuse_mxfp4(config: Mapping[str, Any], target: str) -> None:
+    if has_mxfp4(config):
+        raise WrongTarget(
+            f"The source's experts are MXFP4, which {target} cannot hold. Use a checkpoint that "
+            "transformers saved after loading it with Mxfp4Config(dequantize=True)."
+        )
 
 
 def scale_names(weight: str) -> tuple[str, ...]:

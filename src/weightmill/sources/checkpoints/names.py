@@ -8,10 +8,16 @@ from weightmill.errors import WeightmillError
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+PARAMS = "params.json"  # Mistral's own config
+MODULES = "modules.json"  # sentence-transformers' list of modules
+CARD = "README.md"
 SPLIT_META = "_split_meta.json"
 INDEX_SUFFIX = ".index.json"
+WEIGHTS_KEY = "transformers_weights"  # in config.json
 
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# PEFT's, and then mlx-lm's, which also keeps numbered copies from the course of training.
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+_ADAPTER_FILE = r"adapter_model\..*|(\d+_)?adapters\.safetensors"
 _PICKLE = r"\.(bin|pt|pth|ckpt)"
 
 # In order of preference. Each may stand alone or, with INDEX_SUFFIX, name the index of shards.
@@ -21,19 +27,24 @@ _WEIGHTS = tuple(
         r"model\.safetensors",
         r"quant_model_weight(s|_\w+)?\.safetensors",
         r"pytorch_model\.bin",
+        r"consolidated\.safetensors",
         r".+\.safetensors",
         rf"model{_PICKLE}",
         rf".+{_PICKLE}",
     )
 )
 _NOT_WEIGHTS = re.compile(
-    rf"\..*|adapter_model\..*|(optimizer|scheduler|scaler|rng_state|training_args).*{_PICKLE}"
+    rf"\..*|{_ADAPTER_FILE}|(optimizer|scheduler|scaler|rng_state|training_args).*{_PICKLE}"
     rf"|(.*tokenizer|ggml-.*|.*\.ncnn|openvino_.*)\.bin"
 )
 _SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
 _VOCABULARY = re.compile(
     r"(tokenizer|vocab|tekken)\.json|vocab\.txt|[\w.-]+\.tiktoken"
     r"|(tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?)\.model"
+)
+_MISTRAL_VOCABULARY = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
+_SENTENCE_FILE = re.compile(
+    r"(modules|sentence_[\w-]+_config|config_sentence_transformers|router_config)\.json"
 )
 _WITH_VOCABULARY = re.compile(
     r"(tokenizer_config|added_tokens|special_tokens_map)\.json|merges\.txt"
@@ -54,7 +65,19 @@ _COMPANION = re.compile(
 
 def is_companion(name: str) -> bool:
     """Whether this is one of the small files that travel with the weights."""
-    return is_tokenizer_file(name) or _COMPANION.fullmatch(name) is not None
+    return is_tokenizer_file(name) or is_sentence_file(name) or bool(_COMPANION.fullmatch(name))
+
+
+def is_sentence_file(name: str) -> bool:
+    """Whether it is one that sentence-transformers saves beside the weights."""
+    return _SENTENCE_FILE.fullmatch(name) is not None
+
+
+def mistral_files(names: Collection[str], weights: str | None) -> list[str]:
+    """Those of Mistral's own layout, unless the weights are in transformers' layout beside it."""
+    if CONFIG in names and not (weights or "").startswith("consolidated"):
+        return []
+    return [name for name in names if name == PARAMS or _MISTRAL_VOCABULARY.fullmatch(name)]
 
 
 def is_vocabulary(name: str) -> bool:
@@ -73,6 +96,10 @@ def is_inside(name: str) -> bool:
 
 def is_pickle(name: str) -> bool:
     return re.fullmatch(_PICKLE, PurePosixPath(name).suffix) is not None
+
+
+def is_adapter_file(name: str) -> bool:
+    return re.fullmatch(_ADAPTER_FILE, name) is not None
 
 
 def adapter_weights(names: Collection[str]) -> str | None:

@@ -2,9 +2,10 @@
 
 import gc
 import os
+import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from weightmill.errors import Problems, WeightmillError
 from weightmill.sources.checkpoints import names as known
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards, HubOrigin
 from weightmill.sources.checkpoints.files import read_json
-from weightmill.sources.checkpoints.folder import list_folder, read_shards
+from weightmill.sources.checkpoints.folder import list_below, list_folder, read_shards
 from weightmill.sources.checkpoints.index import assign, read_index
+from weightmill.sources.checkpoints.modules import module_files, read_modules
 from weightmill.sources.checkpoints.shard import Headers
 from weightmill.sources.checkpoints.suggestions import similar_path
 from weightmill.sources.hub.client import absent, download, is_hub_id, resolve, snapshot
@@ -24,32 +26,61 @@ from weightmill.sources.hub.pins import pin_path
 Wanted = Callable[[Mapping[str, Any], Sequence[str]], Collection[str]]
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Where a checkpoint's files are: a folder here, or a commit on the hub."""
+
+    label: str
+    folder: Path
+    names: frozenset[str]
+    below: Callable[[str], Collection[str]]  # the files in a subfolder
+    fetch: Callable[[Collection[str]], None]  # brings small files into the folder
+    read_headers: Callable[[Collection[str], Problems], Headers]
+
+
 def open_checkpoint(
-    source: str, *, revision: str, pins: Path, wanted: Wanted | None = None
+    source: str, *, revision: str, pins: Path, wanted: Wanted | None = None, as_base: bool = False
 ) -> Checkpoint:
     """Read the small files and the headers of an absolute path or a hub id.
 
     `wanted` picks tensors, given the config and all names. Only the shards that hold them are
-    opened, and the others may be absent.
+    opened, and the others may be absent. Where there are both a model and an adapter, `as_base`
+    opens the model.
     """
     with _collector_paused():
         if is_hub_id(source):
-            return _open_hub(source, revision, pins, wanted)
-        return _open_local(source, wanted)
+            return _open_hub(source, revision, pins, wanted, as_base)
+        return _open_local(source, wanted, as_base)
 
 
-def _open_hub(repo: str, revision: str, pins: Path, wanted: Wanted | None) -> Checkpoint:
+def with_file(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    """The checkpoint with another file of its listing among its companions."""
+    path = checkpoint.folder / name
+    if checkpoint.hub:
+        download(checkpoint.hub, [name])
+    watched = checkpoint.watched if checkpoint.hub else (*checkpoint.watched, path)
+    return replace(checkpoint, companions={**checkpoint.companions, name: path}, watched=watched)
+
+
+def _open_hub(
+    repo: str, revision: str, pins: Path, wanted: Wanted | None, as_base: bool
+) -> Checkpoint:
     pin = resolve(repo, revision, pins)
     origin = HubOrigin(repo, pin.commit)
-    folder = snapshot(origin)
-    weights = _find_weights(pin.files, repo)
-    fetch, read_headers = partial(download, origin), partial(read_hub_shards, origin, pins)
-    checkpoint = _read(repo, folder, pin.files, weights, wanted, fetch, read_headers)
-    remote = {str(folder / name): name for name in absent(origin, checkpoint.shards)}
+    place = _Place(
+        repo,
+        snapshot(origin),
+        frozenset(pin.files),
+        lambda subfolder: [name for name in pin.files if name.startswith(f"{subfolder}/")],
+        partial(download, origin),
+        partial(read_hub_shards, origin, pins),
+    )
+    checkpoint = _read(place, _find_weights(place, as_base), wanted)
+    remote = {str(place.folder / name): name for name in absent(origin, checkpoint.shards)}
     return replace(checkpoint, watched=(pin_path(repo, revision, pins),), hub=origin, remote=remote)
 
 
-def _open_local(source: str, wanted: Wanted | None) -> Checkpoint:
+def _open_local(source: str, wanted: Wanted | None, as_base: bool) -> Checkpoint:
     path = Path(source)
     if not os.path.exists(path):
         raise WeightmillError(f"There is no folder or file {source}.{similar_path(path)}")
@@ -57,16 +88,16 @@ def _open_local(source: str, wanted: Wanted | None) -> Checkpoint:
         return Checkpoint(source, path.parent, {}, {}, {}, {}, watched=(path,), pap=path)
 
     folder = path if path.is_dir() else path.parent
-    names = list_folder(folder)
+    below, headers = partial(list_below, folder), partial(read_shards, folder)
+    place = _Place(source, folder, list_folder(folder), below, lambda _: None, headers)
     if folder != path:
         weights: str | None = _named_weights(path)
     else:
-        weights = None if known.SPLIT_META in names else _find_weights(names, source)
-    checkpoint = _read(
-        source, folder, names, weights, wanted, lambda _: None, partial(read_shards, folder)
-    )
+        weights = None if known.SPLIT_META in place.names else _find_weights(place, as_base)
+    checkpoint = _read(place, weights, wanted)
     looked_at = [*checkpoint.companions.values(), *(folder / name for name in checkpoint.shards)]
-    return replace(checkpoint, watched=(folder, *looked_at))
+    folders = sorted({folder, *(path.parent for path in looked_at)})
+    return replace(checkpoint, watched=(*folders, *looked_at))
 
 
 def _named_weights(path: Path) -> str:
@@ -78,33 +109,61 @@ def _named_weights(path: Path) -> str:
     return path.name
 
 
-def _find_weights(names: Collection[str], label: str) -> str:
-    weights = known.adapter_weights(names) or known.model_weights(names, label)
+def _find_weights(place: _Place, as_base: bool) -> str:
+    names, adapter = place.names, known.adapter_weights(place.names)
+    if adapter and not as_base:
+        return adapter
+    weights = _declared_weights(place) or known.model_weights(names, place.label)
+    if weights is None and adapter:
+        raise WeightmillError(
+            f"{place.label} is an adapter, and cannot be the base of another. Build output/bf16 "
+            "from it, then use that folder as the source."
+        )
     if weights is None:
         shown = ", ".join(sorted(name for name in names if not name.startswith("."))[:8])
         raise WeightmillError(
-            f"{label} holds no weights: no model.safetensors, pytorch_model.bin or index of "
+            f"{place.label} holds no weights: no model.safetensors, pytorch_model.bin or index of "
             f"shards. It holds {shown or 'nothing'}. Name the checkpoint's own folder or file."
         )
     return weights
 
 
-def _read(
-    label: str,
-    folder: Path,
-    names: Collection[str],
-    weights: str | None,
-    wanted: Wanted | None,
-    fetch: Callable[[Collection[str]], None],
-    read_headers: Callable[[Collection[str], Problems], Headers],
-) -> Checkpoint:
-    """`fetch` brings small files into the folder."""
-    small = {name for name in names if known.is_companion(name)}
+def _declared_weights(place: _Place) -> str | None:
+    """The file that config.json names, which transformers loads in place of any other."""
+    if known.CONFIG not in place.names:
+        return None
+    place.fetch([known.CONFIG])
+    name = None
+    with suppress(WeightmillError):  # reported later, with the other faults
+        name = read_json(place.folder / known.CONFIG).get(known.WEIGHTS_KEY)
+    endings = (".safetensors", ".safetensors" + known.INDEX_SUFFIX)
+    if name is None or (isinstance(name, str) and known.is_inside(name) and name.endswith(endings)):
+        return name
+    raise WeightmillError(
+        f"{known.CONFIG} of {place.label} gives {known.WEIGHTS_KEY} as {reprlib.repr(name)}. It "
+        "must name a safetensors file or index inside the checkpoint's folder."
+    )
+
+
+def _small_files(place: _Place, weights: str | None, problems: Problems) -> set[str]:
+    """The names of the files that go with these weights, which are then in the folder."""
+    small = {*filter(known.is_companion, place.names), *known.mistral_files(place.names, weights)}
+    if known.adapter_weights(place.names) and not known.is_adapter_file(weights or ""):
+        small.remove(known.ADAPTER_CONFIG)
     if weights and weights.endswith(known.INDEX_SUFFIX):
         small.add(weights)
-    fetch(sorted(small))
+    place.fetch(sorted(small))
+    if known.MODULES in small:
+        with problems.gathering():
+            for module in read_modules(place.folder / known.MODULES):
+                small.update(module_files(place.below(module.folder)) if module.folder else ())
+        place.fetch(sorted(small))
+    return small
 
-    problems = Problems()
+
+def _read(place: _Place, weights: str | None, wanted: Wanted | None) -> Checkpoint:
+    folder, names, problems = place.folder, place.names, Problems()
+    small = _small_files(place, weights, problems)
     config: dict[str, Any] = {}
     if known.CONFIG in small:
         with problems.gathering():
@@ -118,7 +177,7 @@ def _read(
             index = read_index(folder / weights)
         shards = sorted(set(index.values()))
         single = weights.removesuffix(known.INDEX_SUFFIX)
-        if single in names and single not in shards:
+        if single in names and single not in shards and config.get(known.WEIGHTS_KEY) != weights:
             # transformers leaves the old index behind when it saves one file over shards.
             small.remove(weights)
             index, shards = {}, [single]
@@ -126,10 +185,10 @@ def _read(
             problems.raise_if_any()
             shards = sorted({index[name] for name in wanted(config, sorted(index))})
 
-    headers = read_headers(shards, problems)
+    headers = place.read_headers(shards, problems)
     held = {shard: header.tensors for shard, header in headers.items()}
     companions = {name: folder / name for name in sorted(small)}
-    small_files = Checkpoint(label, folder, config, {}, {}, companions, watched=())
+    small_files = Checkpoint(place.label, folder, config, {}, {}, companions, (), listing=names)
     try:
         tensors, contents = assign(held, index, problems)
     except WeightmillError as error:

@@ -13,11 +13,16 @@ import numpy as np
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.folder import list_folder
 from weightmill.sources.checkpoints.names import (
     ADAPTER_CONFIG,
+    CONFIG,
+    WEIGHTS_KEY,
     adapter_weights,
+    is_adapter_file,
     is_tokenizer_file,
     is_vocabulary,
+    model_weights,
 )
 from weightmill.sources.hub.client import is_hub_id, resolve
 from weightmill.sources.lora.config import LoraConfig, read_fields, read_lora_config
@@ -38,15 +43,23 @@ def is_adapter(source: str, *, revision: str, pins: Path) -> bool:
         return adapter_weights(resolve(source, revision, pins).files) is not None
     path = Path(source)
     if os.path.isfile(path):
-        return path.name.startswith("adapter_model.") and os.path.exists(
-            path.parent / ADAPTER_CONFIG
-        )
-    names = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
-    return adapter_weights([name for name in names if os.path.lexists(path / name)]) is not None
+        return is_adapter_file(path.name) and os.path.exists(path.parent / ADAPTER_CONFIG)
+    return os.path.isdir(path) and adapter_weights(list_folder(path)) is not None
 
 
 def base_of(adapter: Checkpoint) -> tuple[str, str]:
-    """The source and the revision of the model that the adapter names."""
+    """The source and the revision of the adapter's base, as transformers would find it."""
+    if _has_model_beside(adapter):
+        if adapter.hub is None:
+            warn(
+                f"{adapter.label} holds a model and an adapter, so the adapter is merged into that "
+                "model. If it is merged already, name the model's file or index as the source."
+            )
+            return str(adapter.folder), "main"
+        warn(
+            f"{adapter.label} holds a model and an adapter. As in transformers, the adapter is "
+            "merged into the base that it names, and the model beside it is not used."
+        )
     fields = read_fields(adapter)
     base, revision = fields.get("base_model_name_or_path"), fields.get("revision") or "main"
     remedy = f"Name the base yourself: source=BASE adapter={adapter.label}"
@@ -65,6 +78,12 @@ def base_of(adapter: Checkpoint) -> tuple[str, str]:
             f"a folder that is here. {remedy}"
         )
     return base, revision
+
+
+def _has_model_beside(adapter: Checkpoint) -> bool:
+    if CONFIG not in adapter.listing:
+        return False
+    return WEIGHTS_KEY in adapter.config or bool(model_weights(adapter.listing, adapter.label))
 
 
 def adapted(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
