@@ -1,38 +1,42 @@
-"""ggml's block encodings: writing q8_0 and q4_0, and reading any that the gguf package decodes."""
+"""ggml's block encodings: writing those of `ENCODINGS`, and reading any that gguf decodes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
-from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.kernels.quants import ENCODINGS, quantize
 from weightmill.tensors.recipes.recipe import Recipe, naming_faults
 from weightmill.tensors.recipes.tensor import Stored, Tensor
 
-BLOCK = 32
-BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
+BLOCK = ENCODINGS["q8_0"].values
 _PLAIN = {"f64": "F64", "f32": "F32", "f16": "F16", "bf16": "BF16"}
 _PLAIN |= {"i8": "I8", "i16": "I16", "i32": "I32", "i64": "I64"}
 
 
 @dataclass(frozen=True, eq=False)
 class Blocks(Recipe):
-    """Blocks of 32 values of a row, each with an f16 scale. Rows must divide into blocks."""
+    """Each row as blocks of 32 or 256 values. Rows must divide into blocks."""
 
-    encoding: Literal["q8_0", "q4_0"]
+    encoding: str  # A key of ENCODINGS.
+    importance: Tensor | None = None  # One row, with a weight for each column.
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return (self.tensor.size // BLOCK * BLOCK_BYTES[self.encoding],)
+        block = ENCODINGS[self.encoding]
+        return (self.tensor.size // block.values * block.nbytes,)
 
     def chunks(self) -> Iterator[Array]:
-        quantize = quantize_q8_0 if self.encoding == "q8_0" else quantize_q4_0
+        importance = None
+        if self.importance is not None:
+            with naming_faults(self.importance, "f32"):
+                importance = cast(self.importance.load(), np.float32)
         with naming_faults(self.tensor, self.encoding):
             for chunk in self.tensor.chunks():
-                yield quantize(chunk)
+                yield quantize(chunk, self.encoding, importance)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,44 @@
+"""ggml's own encoders, from the library that llama-quantize uses."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+
+@cache
+def _library(program):
+    folder = Path(program).resolve().parent
+    found = [*folder.parent.glob("lib*/libggml-base.*"), *folder.glob("libggml-base.*")]
+    library = ctypes.CDLL(str(found[0]))
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    library.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[pointer] * 2, *[count] * 3, pointer]
+    library.ggml_quantize_chunk.restype = ctypes.c_size_t
+    library.ggml_validate_row_data.argtypes = [ctypes.c_int, pointer, ctypes.c_size_t]
+    library.ggml_validate_row_data.restype = ctypes.c_bool
+    return library
+
+
+def ggml_quantize(program, matrix, encoding, importance=None):
+    """A row of bytes for each row. `program` is the path of llama-quantize."""
+    kind = GGMLQuantizationType[encoding.upper()]
+    values, nbytes = GGML_QUANT_SIZES[kind]
+    matrix = np.require(matrix, np.float32, "CA")
+    rows, columns = matrix.shape
+    out = np.empty((rows, columns // values * nbytes), np.uint8)
+    if importance is not None:
+        importance = np.require(importance, np.float32, "CA")
+    weights = None if importance is None else importance.ctypes.data
+    written = _library(program).ggml_quantize_chunk(
+        kind, matrix.ctypes.data, out.ctypes.data, 0, rows, columns, weights
+    )
+    assert written == out.size
+    return out
+
+
+def ggml_accepts(program, blocks, encoding):
+    """Whether llama-quantize would write these blocks. It refuses a scale that is not finite."""
+    kind = GGMLQuantizationType[encoding.upper()]
+    return _library(program).ggml_validate_row_data(kind, blocks.ctypes.data, blocks.size)
