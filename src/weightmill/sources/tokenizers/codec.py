@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from weightmill.errors import WeightmillError
+from weightmill.sources.tokenizers.library import JsonTokenizer
 from weightmill.sources.tokenizers.pieces import parse_model, processor
 from weightmill.sources.tokenizers.spelling import spell
 from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
@@ -18,7 +19,7 @@ class Codec:
         self._engine = (
             _Pieces(vocabulary, vocabulary.sentencepiece)
             if vocabulary.sentencepiece is not None
-            else _Definition(vocabulary)
+            else _from_definition(vocabulary)
         )
 
     def encode(self, text: str, special: bool = True) -> list[int]:
@@ -27,7 +28,10 @@ class Codec:
             text.encode()
         except UnicodeEncodeError:
             raise WeightmillError("The text is not valid UTF-8.") from None
-        return self._engine.encode(text, special)
+        try:
+            return self._engine.encode(text, special)
+        except ValueError as error:
+            raise WeightmillError(f"The tokenizer cannot encode the text: {error}.") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are spelled out, and unused ones give no text."""
@@ -35,7 +39,7 @@ class Codec:
         used = [int(number) for number in ids if vocabulary.types[number] != TokenType.UNUSED]
         byte_level = vocabulary.kind == "byte_bpe"
         # The library's byte-level decoder garbles added tokens that hold letters such as é.
-        if isinstance(self._engine, _Definition) and not byte_level:
+        if isinstance(self._engine, JsonTokenizer) and not byte_level:
             return self._engine.decode(used)
         tokens = [vocabulary.tokens[number] for number in used]
         types = [vocabulary.types[number] for number in used]
@@ -43,20 +47,11 @@ class Codec:
         return text.removeprefix(" ") if vocabulary.add_space_prefix and not byte_level else text
 
 
-class _Definition:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        from tokenizers import Tokenizer
-
-        try:
-            self._tokenizer = Tokenizer.from_str(json.dumps(vocabulary.definition))
-        except Exception as error:  # The library raises nothing narrower.
-            raise WeightmillError(f"The stored tokenizer is damaged: {error}") from None
-
-    def encode(self, text: str, special: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+def _from_definition(vocabulary: Vocabulary) -> JsonTokenizer:
+    try:
+        return JsonTokenizer(json.dumps(vocabulary.definition))
+    except ValueError as error:
+        raise WeightmillError(f"The stored tokenizer cannot be loaded: {error}.") from None
 
 
 class _Pieces:

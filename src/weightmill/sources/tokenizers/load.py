@@ -9,6 +9,7 @@ from weightmill.sources.tokenizers.declarations import Declarations, read_declar
 from weightmill.sources.tokenizers.definition import from_definition
 from weightmill.sources.tokenizers.merges import read_with_lazy_merges
 from weightmill.sources.tokenizers.pieces import from_sentencepiece, piece_scores
+from weightmill.sources.tokenizers.version_2 import as_version_1
 from weightmill.sources.tokenizers.vocab_merges import as_definition
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 
@@ -49,7 +50,8 @@ def _read_definition(checkpoint: Checkpoint, rows: int) -> Vocabulary:
     path = checkpoint.companions["tokenizer.json"]
     declared = _without_framing(read_declarations(checkpoint))
     with well_formed(path):
-        vocabulary = from_definition(read_with_lazy_merges(path), declared, rows, path.name)
+        document = as_version_1(read_with_lazy_merges(path))
+        vocabulary = from_definition(document, declared, rows, path.name)
     pieces = _sentencepiece_file(checkpoint)
     if vocabulary.kind != "piece_bpe" or pieces is None:
         return vocabulary

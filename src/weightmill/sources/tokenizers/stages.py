@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from weightmill.sources.tokenizers.library import JsonTokenizer
+
 Stage = dict[str, Any]
 
 _MEMBERS = {
@@ -11,6 +13,55 @@ _MEMBERS = {
     "pre_tokenizer": "pretokenizers",
     "post_processor": "processors",
     "decoder": "decoders",
+}
+STAGES = tuple(_MEMBERS)
+_BYTE_LEVEL = "add_prefix_space trim_offsets use_regex"
+_METASPACE = "replacement prepend_scheme split"
+# The options of each type of step that has any.
+_OPTIONS = {
+    "normalizer": {
+        "BertNormalizer": "clean_text handle_chinese_chars strip_accents lowercase",
+        "Precompiled": "precompiled_charsmap",
+        "Prepend": "prepend",
+        "Replace": "pattern content",
+        "Strip": "strip_left strip_right",
+    },
+    "pre_tokenizer": {
+        "ByteLevel": _BYTE_LEVEL,
+        "CharDelimiterSplit": "delimiter",
+        "Digits": "individual_digits",
+        "FixedLength": "length",
+        "Metaspace": _METASPACE,
+        "Punctuation": "behavior",
+        "Split": "pattern behavior invert",
+    },
+    "post_processor": {
+        "BertProcessing": "sep cls",
+        "ByteLevel": _BYTE_LEVEL,
+        "RobertaProcessing": "sep cls trim_offsets add_prefix_space",
+        "TemplateProcessing": "single pair special_tokens",
+    },
+    "decoder": {
+        "BPEDecoder": "suffix",
+        "ByteLevel": _BYTE_LEVEL,
+        "CTC": "pad_token word_delimiter_token cleanup",
+        "Metaspace": _METASPACE,
+        "Replace": "pattern content",
+        "Strip": "content start stop",
+        "WordPiece": "prefix cleanup",
+    },
+}
+_DEFAULTS = {
+    "add_prefix_space": True,
+    "behavior": "Isolated",
+    "individual_digits": False,
+    "invert": False,
+    "length": 5,
+    "prepend_scheme": "always",
+    "split": True,
+    "strip_accents": None,
+    "trim_offsets": True,
+    "use_regex": True,
 }
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 BYTE_DECODER = {
@@ -38,25 +89,29 @@ def joined(stage: str, members: Sequence[Stage]) -> Stage | None:
 
 
 def respelled(document: Mapping[str, Any]) -> dict[str, Any]:
-    """The four stages as `tokenizers` writes them today, which also checks them."""
-    from tokenizers import Tokenizer
+    """The four stages, checked, with each option written out.
 
-    stages = {stage: document.get(stage) for stage in _MEMBERS}
-    try:
-        written = Tokenizer.from_str(json.dumps({**stages, "model": _NO_MODEL})).to_str()
-    except BaseException as error:
-        # The library raises bare Exception, and a panic in it derives from BaseException.
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            raise
-        raise ValueError(f"the tokenizers library refuses it ({error})") from None
-    current = json.loads(written)
-    for stage in _MEMBERS:
-        members = steps(current, stage)
-        for step in members:
-            if "trim_offsets" in step:
-                step["trim_offsets"] = True  # Offsets do not bear on ids.
+    The library only checks them. Its own spelling varies with its version, and ours is stored.
+    """
+    stages = {}
+    for stage in STAGES:
+        members = [_complete(stage, step) for step in steps(document, stage)]
+        for step in members:  # One at a time, because versions differ in what they will combine.
+            JsonTokenizer(json.dumps({"version": "1.0", stage: step, "model": _NO_MODEL}))
         stages[stage] = joined(stage, members)
     return stages
+
+
+def _complete(stage: str, step: Stage) -> Stage:
+    kind = step["type"]
+    if kind == "Metaspace" and step.get("add_prefix_space") is False:
+        step = {**step, "prepend_scheme": "never"}
+    complete = {"type": kind}
+    for name in _OPTIONS[stage].get(kind, "").split():
+        complete[name] = step.get(name, _DEFAULTS[name]) if name in _DEFAULTS else step[name]
+    if "trim_offsets" in complete:
+        complete["trim_offsets"] = True  # Offsets do not bear on ids.
+    return complete
 
 
 def framing(definition: Mapping[str, Any]) -> tuple[list[int], list[int]]:
