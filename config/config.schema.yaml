@@ -13,10 +13,10 @@ properties:
   gguf_pre_tokenizer: { type: string, pattern: '^[A-Za-z0-9_.-]+$' }
   imatrix: { type: string }
   calibration: { type: string }
-  tensor_types: { type: string }
+  tensor_types: { type: string, format: assignments }
   task: { type: string, enum: [generate, embed, rerank] }
-  model_name: { type: string }
-  quants: { type: array, minItems: 1, items: *dtype }
+  model_name: { type: string, format: name }
+  quants: { type: array, format: ordered, minItems: 1, items: *dtype }
   evaluation: { type: string }
   max_file_size: { type: integer, format: size, minimum: 1 }
   mlx_bits: { type: integer, enum: [2, 3, 4, 5, 6, 8, 16] }

@@ -1,14 +1,20 @@
 import re
 import shutil
+import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import fields
+from itertools import product
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 from projects import NATIVE, PAP, assert_published, copy_of, native_sha256
 from support import ROOT, settings_for, snakemake
 
 from weightmill.configuration.models import as_typed
-from weightmill.configuration.values import WORKFLOW_SETTINGS, schema
+from weightmill.configuration.sheet import YIELDING_TARGETS
+from weightmill.configuration.values import WORKFLOW_SETTINGS, schema, validate
 from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
 from weightmill.targets import TARGETS
@@ -32,10 +38,65 @@ STORED = Path(__file__).parent / "stored"
         ("keep_parts", "No", False),
         ("adapter", "", None),
         ("source", "owner/model", "owner/model"),
+        ("context_length", "4_096", 4096),
+        ("context_length", "0x100", 256),
+        ("max_file_size", "5.0e+9", 5_000_000_000),
+        ("quants", "Q4_K_M, q8_0,q4_k,F16", ("q4_k_m", "q8", "f16")),
+        ("tensor_types", r"blk\.[0-9]{1,2}\.\D+=Q8_0,x=f16", r"blk\.[0-9]{1,2}\.\D+=Q8_0,x=f16"),
+        ("tensor_types", ["b{1,2}=q8_0", {"a": "f16"}], "b{1,2}=q8_0 a=f16"),
+        ("tensor_types", {"b": "q8_0", "a": "f16"}, "b=q8_0 a=f16"),
+        ("tensor_types", [], None),
+        ("model_name", " Acme 1.5B ", "Acme 1.5B"),
     ],
 )
 def test_spellings(tmp_path, name, given, value):
     assert getattr(settings_for(tmp_path, **{name: given}), name) == value
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"model_name": "acme/1B"}, "leave out slashes"),
+        ({"model_name": ".."}, "leading dot"),
+        ({"model_name": "a\nb"}, "control character"),
+        ({"imatrix": "a", "calibration": "b"}, "both set"),
+        ({"tensor_types": {"attn_v": None}}, "such as attn_v=q8_0"),
+        ({"quants": "q8,q9"}, "quants=q8,q9 is not valid"),
+        ({"context_length": "1.5"}, "whole number"),
+        ({"context_length": True}, "whole number"),
+        ({"revision": 1.10}, "put it in quotes"),
+    ],
+)
+def test_refusals(given, message):
+    with pytest.raises(WeightmillError, match=message):
+        validate(given)
+
+
+def test_what_we_accept_satisfies_the_schema():
+    judge, accepted = Draft202012Validator(schema()), set()
+    values = ["q8", "embed", "a b", 0, 1, 32, 4, -1, 2.5, True, [], [-1], [[1]], {"a": {}}]
+    for name, value in product(schema()["properties"], [*values, "files", "up", "bf16"]):
+        with suppress(WeightmillError):
+            judge.validate(validate({name: value}))
+            accepted.add(name)
+    assert accepted == set(schema()["properties"])
+
+
+def test_reading_settings_imports_no_large_library(tmp_path):
+    shutil.copytree(STORED / "config", tmp_path / "config")
+    program = (
+        "import sys; from weightmill.configuration.models import Models, settings_of_run;"
+        "assert Models(settings_of_run({}, [])).rows;"
+        "assert not {'numpy', 'pandas', 'jsonschema'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("flag", [["--config", "{}="], ["--config={}=''"], ["-C{}= "]])
+def test_an_empty_value_on_the_command_line(flag):
+    for name in schema()["properties"]:
+        with pytest.raises(WeightmillError, match=f"{name}= has no value"):
+            as_typed({name: None}, [word.format(name) for word in flag])
 
 
 def test_all_bad_settings_are_reported_together(tmp_path):
@@ -57,10 +118,15 @@ def test_text_is_taken_as_it_was_typed():
     assert typed == {"source": "{a}", "revision": "12e9", "mtp_prefix": "007", "expert_bits": 4}
 
 
+def test_every_config_flag_counts():
+    words = ["--config", "source=a", "verify=no", "--config", "dtype=q8"]
+    assert as_typed({"dtype": "q8"}, words) == {"source": "a", "verify": "no", "dtype": "q8"}
+
+
 def test_schema_settings_and_docs_name_the_same_things():
     rules = schema()["properties"]
     assert set(rules) == {field.name for field in fields(Settings)} | set(WORKFLOW_SETTINGS)
-    assert rules["targets"]["items"]["enum"] == list(TARGETS)
+    assert set(rules["targets"]["items"]["enum"]) == {*TARGETS, *YIELDING_TARGETS}
     assert set(rules["dtype"]["enum"]) == {d for target in TARGETS.values() for d in target.dtypes}
     table = (ROOT / "docs" / "settings.md").read_text()
     assert set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) >= set(rules)

@@ -5,6 +5,7 @@ import pytest
 from projects import LLAMA, NATIVE, assert_published, copy_of, edit_tensor, native_sha256, parts
 from support import snakemake
 
+from weightmill.configuration.models import Models
 from weightmill.configuration.sheet import read_sheet
 from weightmill.errors import WeightmillError
 
@@ -42,6 +43,12 @@ def read(tmp_path, content):
         "name,source,dtype,Notes\nNA,my model,q8,best\n,,,later\n007,,f16,\n",
         f"```\n{CLEAN}```\n",
         "dtype\tname\tsource\nq8\tNA\tmy model\nf16\t007\n",
+        'name\tsource\tdtype\tnotes\nNA\tmy model\tq8\t"best" on a 5" screen\n007\t\tf16\t3"\n',
+        'name,source,dtype,notes\nNA,my model,q8,"one, ""two""\nthree, four"\n007,,f16,\n',
+        "notes\tname\tsource\tdtype\n#1 pick\tNA\tmy model\tq8\n#old\t007\t\tf16\nx\t#off\n# end\n",
+        "name\tsource\tdtype\tnotes\nNA\tmy model\tq8\ta\u2028b\x0cc\n007\t\tf16\n",
+        'name\tsource\tdtype\tnotes\nNA\tmy model\tq8\t"a\tb"\n007\t\tf16\n',
+        "# columns: dtype, name\n" + CLEAN + "# a\tb\tc\td\te\n",
     ],
 )
 def test_a_sheet_as_people_save_it(tmp_path, text):
@@ -60,21 +67,82 @@ def test_a_sheet_as_people_save_it(tmp_path, text):
         ("name\tdtpye\na\tq8\n", "Did you mean dtype"),
         ("name\tdtype\tDType\na\tq8\tf16\n", "two dtype columns"),
         ("name\toutput_dir\na\tb\n", "cannot be a column"),
-        ("name\t\na\tq8\n", "column 2 has values"),
+        ("name\t\na\tq8\n", "line 2: column 2 has the value"),
         ("name\na\nA\n", "lines 2 and 3 are both named"),
-        ("name\tdtype\na\tq8\textra\n", "not a table"),
+        ("name\tdtype\na\tq8\textra\n", "line 2: column 3 has the value 'extra'"),
+        ("name  source\na  b\n", "Put tabs or commas"),
+        ('name\tnotes\na\t"best\nb\tgood\n', "line 2: A cell starts with"),
+        ('name\tnotes\na\tx\nb\t"good', "line 3: A cell starts with"),
+        ('name\tnotes\na\t"\nb\t"\nc\tx\n', "line 2: A cell starts with"),
+        ('t\n\nname,dtype,notes\na,q8,"best\nb,q8,of all"\n', "line 4: A cell starts with"),
+        ('notes,name\n"best,a\nof all",b\n', "line 2: A cell starts with"),
+        ('name,notes\na,"' + "b,c\n" * 40_000, "line 2: This is not a row"),
+        (b"name\na\ncaf\xe9\n", "line 3: This is not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
+    ids=lambda value: repr(value)[:40],
 )
 def test_a_sheet_that_cannot_be_read(tmp_path, content, message):
     with pytest.raises(WeightmillError, match=message):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("name", ["bf16", "Model.pap", "summary.tsv", "../up", ".", "{a}", ""])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bf16",
+        "Model.pap",
+        "summary.tsv",
+        "../up",
+        ".",
+        "{a}",
+        "",
+        "llama <old>",
+        "model.gguf.steps",
+        "mlx.steps",
+        "a" * 201,
+    ],
+)
 def test_a_name_that_cannot_be_a_folder(tmp_path, name):
     (row,) = read(tmp_path, f"name\tdtype\n{name}\tq8\n")
     assert row.refusal
+
+
+@pytest.mark.parametrize("name", ["mlx", "release", "mmproj.gguf", "imatrix.gguf", "a <1B>", "a b"])
+def test_a_name_that_stored_sheets_may_have(tmp_path, name):
+    (row,) = read(tmp_path, f"name\tdtype\n{name}\t\n")
+    assert (row.name, row.refusal) == (name, None)
+
+
+@pytest.mark.parametrize("typed", ["b tuned q8", "b    tuned\t\t", "b,tuned,q8"])
+@pytest.mark.parametrize("header", ["name\tsource\tdtype", "notes\tname\tsource"])
+def test_a_row_typed_without_tabs_is_refused_with_its_line(tmp_path, monkeypatch, header, typed):
+    monkeypatch.chdir(tmp_path)
+    write_sheet(tmp_path, "Our models", header, "a\tb\tq8", typed)
+    good, bad = Models({}).rows
+    assert good.refusal is None and "line 4: " in bad.refusal and "Put tabs" in bad.refusal
+
+
+def test_a_row_left_out_by_its_note_is_named(tmp_path, capsys):
+    assert read(tmp_path, "notes\tname\n# too slow\ta\n") == []
+    assert "line 2 is left out" in capsys.readouterr().err
+
+
+def test_rows_over_the_runs_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_sheet(tmp_path, "name\tsource\timatrix", "a\tmine\tm.dat", "Total", "llama <old>\tmine")
+    models = Models({"calibration": "notes.txt"})
+    assert [model.uses_example for model in (models.main, *models.rows)] == [
+        True,
+        False,
+        True,
+        False,
+    ]
+    own, total, refused = models.rows
+    assert (own.settings.imatrix, own.settings.calibration) == (str(tmp_path / "m.dat"), None)
+    assert total.settings.calibration == str(tmp_path / "notes.txt")
+    assert "<" not in refused.folder and "line 4" in models.at("output/llama <old>/").refusal
+    assert not any(model.uses_example for model in Models({"source": "mine"}).rows)
 
 
 def test_rows_share_parts_and_the_summary_lists_them(tmp_path):

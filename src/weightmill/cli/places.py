@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from weightmill.configuration.files import read_config
 from weightmill.configuration.values import (
     CONFIG,
     DEFAULT_CACHE,
@@ -13,7 +12,6 @@ from weightmill.configuration.values import (
     absolute,
     validate,
 )
-from weightmill.errors import WeightmillError
 from weightmill.store.cache import Cache
 
 
@@ -35,12 +33,4 @@ def _folder(text: str) -> Path:
 
 
 def _configured() -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(Path(CONFIG).read_bytes()) or {}
-    except FileNotFoundError:
-        return {}
-    except yaml.YAMLError as error:
-        raise WeightmillError(f"{CONFIG} is not valid YAML: {error}") from None
-    if not isinstance(config, dict):
-        raise WeightmillError(f"{CONFIG} must hold settings, as lines such as dtype: q8.")
-    return validate(config)
+    return validate(read_config(CONFIG))

@@ -1,15 +1,25 @@
 """Which settings an output folder is built with: the run's own, or those of a row of the sheet."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from weightmill.configuration.files import SECTION, read_config, section
 from weightmill.configuration.sheet import Row, read_sheet
-from weightmill.configuration.values import WORKFLOW_SETTINGS, absolute, resolve, schema, validate
-from weightmill.errors import WeightmillError
+from weightmill.configuration.values import (
+    CONFIG,
+    MATRIX_SETTINGS,
+    WORKFLOW_SETTINGS,
+    absolute,
+    resolve,
+    schema,
+    validate,
+)
+from weightmill.errors import Problems, WeightmillError
 from weightmill.settings import Settings
 
 
@@ -19,21 +29,70 @@ class Model:
     folder: str  # ends with a slash, or is empty
     settings: Settings
     refusal: str | None = None
+    uses_example: bool = False  # whether no source was given for it
+
+
+def settings_of_run(
+    config: Mapping[str, Any], arguments: Sequence[str], configfiles: Iterable[str | Path] = ()
+) -> dict[str, Any]:
+    """The working folder's config file, under what Snakemake took from its command line."""
+    written: dict[str, Any] = {}
+    for path in configfiles:
+        written |= read_config(path)
+    handed = section(config)
+    # Snakemake has read these files too, and has taken some text for numbers or dates.
+    handed |= {
+        name: text
+        for name, text in written.items()
+        if not isinstance(handed.get(name), str | None) and _is_text(name)
+    }
+    return overlay(read_config(CONFIG), as_typed({**config, SECTION: handed}, arguments)[SECTION])
+
+
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of `over` win, and its importance matrix does so however either names one."""
+    replaced = MATRIX_SETTINGS if any(map(over.get, MATRIX_SETTINGS)) else set()
+    return {name: value for name, value in under.items() if name not in replaced} | dict(over)
 
 
 def as_typed(config: Mapping[str, Any], arguments: Sequence[str]) -> dict[str, Any]:
-    """Snakemake reads `--config` values as numbers or YAML, which mangles paths and revisions."""
-    given, in_config = dict(config), False
+    """Snakemake reads `--config` values as numbers or YAML, which mangles paths and revisions.
+
+    If the config has a `weightmill` section, the values go into it, since only that is read.
+    """
+    problems, typed = Problems(), {}
+    for name, text in dict(_config_arguments(arguments)).items():
+        # Snakemake keeps only the last --config, and would lose the source in an earlier one.
+        if name == SECTION or name not in {*config, *schema()["properties"]}:
+            continue
+        is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        text = text[1:-1] if is_quoted else text
+        if not text.strip() and name in schema()["properties"]:
+            problems.add(
+                f"{name}= has no value. Is a shell variable not set? Give a value, or leave "
+                f"{name} out."
+            )
+        is_collection = name == "tensor_types" and isinstance(config.get(name), list | dict)
+        typed[name] = text if _is_text(name) and not is_collection else config.get(name, text)
+    problems.raise_if_any()
+    if SECTION in config:
+        return {**config, SECTION: overlay(section(config), typed)}
+    return {**config, **typed}
+
+
+def _config_arguments(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    in_config = False
     for argument in arguments:
         if argument.startswith("-"):
-            flag, _, argument = argument.partition("=")
-            in_config = flag in ("--config", "-C")
-        name, _, text = argument.partition("=")
-        rule = schema()["properties"].get(name, {})
-        if in_config and name in given and rule.get("type") == "string":
-            is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-            given[name] = text[1:-1] if is_quoted else text
-    return given
+            flag = re.match(r"(--config(=|$)|-C=?)", argument)
+            in_config, argument = bool(flag), argument[flag.end() :] if flag else ""
+        name, equals, text = argument.partition("=")
+        if in_config and equals:
+            yield name, text
+
+
+def _is_text(name: str) -> bool:
+    return bool(schema()["properties"].get(name, {}).get("type") == "string")
 
 
 class Models:
@@ -45,7 +104,8 @@ class Models:
         is_near = not os.path.isabs(os.path.expanduser(places["output_dir"]))
         spelled = os.path.relpath(self.output_dir) if is_near else str(self.output_dir)
         folder = "" if spelled == "." else os.path.join(spelled, "")
-        self.main = Model("", folder, resolve(self.given, Path.cwd()))
+        settings = resolve(self.given, Path.cwd())
+        self.main = Model("", folder, settings, uses_example="source" not in self.given)
 
     @cached_property
     def rows(self) -> list[Model]:
@@ -64,7 +124,7 @@ class Models:
             )
             return Model(name, folder, self.main.settings, refusal)
         try:
-            named = {Path(model.folder).name: model for model in self.rows}
+            named = {key: row for row in self.rows for key in (row.name, Path(row.folder).name)}
         except WeightmillError as error:
             return Model(name, folder, self.main.settings, str(error))
         names = ", ".join(model.name for model in self.rows)
@@ -74,11 +134,12 @@ class Models:
     def _of_row(self, row: Row) -> Model:
         settings, refusal = self.main.settings, row.refusal
         try:
-            settings = resolve(self.given | row.cells, Path.cwd())
+            settings = resolve(overlay(self.given, row.cells), Path.cwd())
         except WeightmillError as error:
             refusal = refusal or str(error)
         # A name that is refused is never made a path.
         folder = f"{self.main.folder}{f'.line-{row.line}' if row.refusal else row.name}/"
         if refusal:
             refusal = f"{self.sheet}, line {row.line}: {refusal}"
-        return Model(row.name, folder, settings, refusal)
+        uses_example = self.main.uses_example and "source" not in row.cells and not refusal
+        return Model(row.name, folder, settings, refusal, uses_example)

@@ -3,19 +3,36 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightmill.configuration.values import WORKFLOW_SETTINGS, schema, unknown_setting
-from weightmill.errors import Problems, WeightmillError
+from weightmill.configuration.files import read_text
+from weightmill.configuration.values import (
+    WORKFLOW_SETTINGS,
+    schema,
+    unfit_for_a_file,
+    unknown_setting,
+)
+from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.targets import SUMMARY, TARGETS
 
 LARGEST_SHEET_BYTES = 16 << 20
-LONGEST_NAME_BYTES = 200
-SEPARATORS = "\t;,"
+SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma"}
 NOTES = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
+COMMENT = ("#", "```")
+# In a first column of notes, "#1 pick" and "#best" are notes.
+COMMENT_AMONG_NOTES = re.compile(r"#+(\s+\D|$)")
+
 BESIDE_TARGETS = ("", ".sha256", ".provenance.json", ".verify.json", ".verify.failed.json")
-RESERVED = {SUMMARY} | {target + ending for target in TARGETS for ending in BESIDE_TARGETS}
+# Sheets are older than these targets, so a row may have such a name, and the target gives way.
+YIELDING_TARGETS = {"mlx", "release", "mmproj.gguf", "imatrix.gguf"}
+RESERVED = {
+    SUMMARY,
+    *(name + ending for name in set(TARGETS) - YIELDING_TARGETS for ending in BESIDE_TARGETS),
+    *(f"{name}.steps" for name in {*TARGETS, *YIELDING_TARGETS}),
+}
+READ_BY_SNAKEMAKE = re.compile(r"\{[^}]*\}?|<[a-z][a-z0-9_]*>")
 
 
 @dataclass(frozen=True)
@@ -23,82 +40,103 @@ class Row:
     name: str
     line: int
     cells: dict[str, str]  # by setting, without the empty ones
-    refusal: str | None  # what is wrong with its name
+    refusal: str | None  # why its name cannot be a folder's
 
 
 def read_sheet(path: Path) -> list[Row]:
-    import pandas
-
-    lines = _text(path).splitlines(keepends=True)
-    start, separator = _find_header(path, lines)
-    try:
-        table = pandas.read_csv(
-            io.StringIO("".join(lines[start:])),
-            sep=separator,
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=separator != "\t",
+    if not path.is_file():
+        raise WeightmillError(
+            f"There is no sheet of models at {path}. Write one with a name column, or set models=."
         )
-    except pandas.errors.ParserError as error:
-        counted = f" (counting from the header, which is line {start + 1})" if start else ""
-        raise WeightmillError(f"{path} is not a table: {str(error).strip()}{counted}") from None
-    header, *body = ([cell.strip() for cell in row] for row in table.fillna("").to_numpy())
+    lines = io.StringIO(read_text(path, LARGEST_SHEET_BYTES, "a sheet"), newline=None).readlines()
+    start, separator = _find_header(path, lines)
+    (_, header), *body = _records(path, lines, start, separator)
     columns = [re.sub(r"[\s-]+", "_", title.lower()) for title in header]
     problems = Problems()
-    _check_columns(path, columns, body, problems)
+    _check_columns(path, columns, problems)
     rows: dict[str, Row] = {}
-    for line, cells in enumerate(body, start + 2):
-        filled = {column: cell for column, cell in zip(columns, cells, strict=True) if cell}
-        is_comment = next(iter(filled.values()), "").startswith(("#", "```"))
-        filled = {column: cell for column, cell in filled.items() if column not in NOTES}
-        if is_comment or not filled:
+    for line, cells in body:
+        if _is_comment(path, line, dict(zip(columns, cells, strict=False))):
+            continue
+        for index, cell in enumerate(cells):
+            if cell and not any(columns[index : index + 1]):
+                problems.add(
+                    f"{path}, line {line}: column {index + 1} has the value {cell!r}, and no title."
+                )
+        filled = {
+            column: cell
+            for column, cell in zip(columns, cells, strict=False)
+            if cell and column not in NOTES
+        }
+        refusal = _refuse_spacing(cells, separator) if sum(map(bool, columns)) > 1 else None
+        if not filled and not refusal:
             continue
         name = filled.pop("name", "")
         # Many file systems would give both the same folder.
         if twin := rows.get(name.casefold()):
             problems.add(f"{path}: lines {twin.line} and {line} are both named {name}.")
-        rows[name.casefold() or f"/{line}"] = Row(name, line, filled, _refuse_name(name))
+        rows[name.casefold() or f"/{line}"] = Row(name, line, filled, refusal or _refuse_name(name))
     problems.raise_if_any()
     return list(rows.values())
-
-
-def _text(path: Path) -> str:
-    if not path.is_file():
-        raise WeightmillError(
-            f"There is no sheet of models at {path}. Write one with a name column, or set models=."
-        )
-    if path.stat().st_size > LARGEST_SHEET_BYTES:
-        raise WeightmillError(
-            f"{path} is over {LARGEST_SHEET_BYTES:,} bytes, the limit of a sheet."
-        )
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise WeightmillError(
-            f"{path} is not UTF-8 text. Save it as UTF-8, with tabs or commas between the cells."
-        ) from None
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     """The first line with a cell that says `name`, and what separates its cells."""
     for number, line in enumerate(lines):
+        if "name" not in line.lower() or line.startswith("# "):
+            continue
         for separator in SEPARATORS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
             if "name" in (cell.strip().strip('"').lower() for cell in cells):
                 return number, separator
-    raise WeightmillError(f"{path} has no header row with a name column.")
+    raise WeightmillError(
+        f"{path} has no header row with a name column. Put tabs or commas between the cells."
+    )
 
 
-def _check_columns(
-    path: Path, columns: list[str], body: list[list[str]], problems: Problems
-) -> None:
+def _records(
+    path: Path, lines: list[str], start: int, separator: str
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row, with its first line."""
+    # Only a quote that is never closed takes the empty line at the end into its row.
+    reader = csv.reader(
+        [*lines[start:], ""], delimiter=separator, skipinitialspace=separator != "\t"
+    )
+    line, width = start + 1, 0
+    try:
+        for cells in reader:
+            last = start + reader.line_num
+            if cells and (last > len(lines) or _holds_other_cells(cells, separator, width)):
+                raise WeightmillError(
+                    f'{path}, line {line}: A cell starts with a " that is not closed in that cell, '
+                    "so it would swallow what follows. Close the quote or remove it."
+                )
+            yield line, [cell.strip() for cell in cells]
+            line, width = last + 1, width or len(cells)
+    except csv.Error as error:
+        raise WeightmillError(
+            f'{path}, line {line}: This is not a row ({error}). Is a " left open?'
+        ) from None
+
+
+def _holds_other_cells(cells: list[str], separator: str, width: int) -> bool:
+    """Whether a quoted cell looks like what lies between two stray quotes."""
+    for index, cell in enumerate(cells):
+        first, *later = cell.split("\n")
+        if separator == "\t" and separator in cell and (later or len(cells) < width):
+            return True
+        if later and index == 0 and separator in first:
+            return True
+        if any(text.count(separator) >= max(index, 1) for text in later):
+            return True
+    return False
+
+
+def _check_columns(path: Path, columns: list[str], problems: Problems) -> None:
     for index, column in enumerate(columns):
         if not column:
-            if any(row[index] for row in body):
-                problems.add(f"{path}: column {index + 1} has values, and no title.")
-        elif column in columns[:index]:
+            continue
+        if column in columns[:index]:
             problems.add(f"{path} has two {column} columns.")
         elif column in WORKFLOW_SETTINGS:
             problems.add(f"{path}: {column} is the same for all rows, so it cannot be a column.")
@@ -106,17 +144,39 @@ def _check_columns(
             problems.add(f"{path}: {unknown_setting(column)}")
 
 
+def _is_comment(path: Path, line: int, cells: dict[str, str]) -> bool:
+    filled = [(column, cell) for column, cell in cells.items() if cell]
+    settings = [cell for column, cell in filled if column not in NOTES]
+    if not settings:
+        return bool(filled) and filled[0][1].startswith(COMMENT)
+    if settings[0].startswith(COMMENT):
+        return True
+    if not COMMENT_AMONG_NOTES.match(filled[0][1]):
+        return False
+    warn(f"{path}, line {line} is left out, because its first cell starts with #.")
+    return True
+
+
+def _refuse_spacing(cells: list[str], separator: str) -> str | None:
+    """A row whose cells were all typed into its first."""
+    if not cells or any(cells[1:]):
+        return None
+    if not re.search(r"[\s,;]" if len(cells) == 1 else r"\s\s", cells[0]):
+        return None
+    word = SEPARATORS[separator]
+    return (
+        f"{cells[0]!r} is one cell. Put {word}s between the cells, not spaces or other marks. "
+        f"If that is the row's name, write it with single spaces and put a {word} after it."
+    )
+
+
 def _refuse_name(name: str) -> str | None:
     if not name:
         return "The row has no name."
     if name.lower() in RESERVED:
         return f"{name} is the name of a target, so it cannot be a row's. Rename the row."
-    if "/" in name or name.startswith("."):
-        return f"{name!r} cannot be a folder's name: leave out slashes and a leading dot."
-    if re.search(r"[\x00-\x1f\x7f-\x9f]", name):
-        return f"{name!r} holds a control character, such as a tab or a line break."
-    if "{" in name:
-        return f"Snakemake would read the braces in {name} as a wildcard. Rename the row."
-    if len(name.encode()) > LONGEST_NAME_BYTES:
-        return f"The name is over {LONGEST_NAME_BYTES} bytes."
+    if found := READ_BY_SNAKEMAKE.search(name):
+        return f"Snakemake would read the {found[0]} in {name} as a variable. Rename the row."
+    if fault := unfit_for_a_file(name):
+        return f"{name!r} cannot be a folder's name: {fault}."
     return None

@@ -1,11 +1,12 @@
 """From settings as people type them to validated `Settings`."""
 
-import difflib
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ CONFIG = "config/config.yaml"  # in the working folder
 WORKFLOW_SETTINGS = {"models": "config/models.tsv", "output_dir": "output"}
 DEFAULT_CACHE = ".weightmill"
 MOST_LAYERS = 10_000
+LONGEST_NAME_BYTES = 200
+# Either gives the importance matrix.
+MATRIX_SETTINGS = {"imatrix", "calibration"}
 
 ALIASES = {
     **dict.fromkeys(("fp32", "float32", "float"), "f32"),
@@ -31,8 +35,8 @@ ALIASES = {
 }
 TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 TRUTH |= {"false": False, "no": False, "off": False, "0": False}
-SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
-WHOLE_NUMBER = re.compile(r"(\d{1,20})(?:\.0*)?")
+NUMBER = r"\+?\d(?:_?\d){0,19}(?:\.\d{0,20})?(?:e[+-]?\d{1,2})?"
+SIZE = re.compile(rf"({NUMBER}) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -55,16 +59,27 @@ def parse_size(text: str) -> int | None:
 
 
 def unknown_setting(name: str) -> str:
+    import difflib
+
     known = list(schema()["properties"])
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.4)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"The settings are {', '.join(known)}."
     return f"{name} is not a setting. {hint}"
 
 
+def unfit_for_a_file(name: str) -> str | None:
+    """Why a file or folder cannot have this name."""
+    if "/" in name or name.startswith("."):
+        return "leave out slashes and a leading dot"
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
+        return "it holds a control character, such as a tab or a line break"
+    if len(name.encode()) > LONGEST_NAME_BYTES:
+        return f"it is over {LONGEST_NAME_BYTES} bytes"
+    return None
+
+
 def validate(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that have a value, in their one spelling."""
-    from jsonschema import Draft202012Validator
-
     problems, rules = Problems(), schema()["properties"]
     values = {}
     for name, value in given.items():
@@ -72,11 +87,20 @@ def validate(given: Mapping[str, Any]) -> dict[str, Any]:
             problems.add(unknown_setting(str(name)))
         elif value is not None and value != "":
             values[name] = _coerce(value, rules[name])
-    for error in Draft202012Validator(schema()).iter_errors(values):
-        name = str(error.path[0])
-        problems.add(f"{name}={given[name]} is not valid: expected {_expectation(rules[name])}.")
+            if not _conforms(values[name], rules[name]):
+                shown = (
+                    textwrap.shorten(str(value), 300) if isinstance(value, list | dict) else value
+                )
+                problems.add(f"{name}={shown} is not valid: expected {_expectation(rules[name])}.")
+    if isinstance(stem := values.get("model_name"), str) and (fault := unfit_for_a_file(stem)):
+        problems.add(f"model_name={stem!r} cannot be part of a file's name: {fault}.")
+    if values.keys() >= MATRIX_SETTINGS:
+        problems.add(
+            "imatrix and calibration are both set. Keep imatrix to use a matrix that you have, "
+            "or calibration to build one from a text."
+        )
     problems.raise_if_any()
-    return values
+    return {name: value for name, value in values.items() if value != ""}
 
 
 def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
@@ -112,32 +136,68 @@ def locate(text: str, folder: Path) -> str:
 
 
 def _coerce(value: Any, rule: Mapping[str, Any]) -> Any:
-    """The value in the rule's type, or as it is for the schema to refuse."""
+    """The value in the rule's type, or as it is for the rule to refuse."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if rule["type"] == "array":
         items = [_coerce(item, rule["items"]) for item in _items(value)]
-        if order := rule["items"].get("enum"):
-            return [item for item in order if item in items] + [i for i in items if i not in order]
-        return sorted(set(items)) if all(type(item) is int for item in items) else items
-    if not isinstance(value, str | int | float):
+        if not all(_conforms(item, rule["items"]) for item in items):
+            return items
+        if rule.get("format") == "ordered":
+            return list(dict.fromkeys(items))
+        order = rule["items"].get("enum")
+        return sorted(set(items), key=order.index if order else None)
+    if rule.get("format") == "assignments":
+        words = list(_assignments(value))
+        return " ".join(words).strip() if all(isinstance(word, str) for word in words) else value
+    if not isinstance(value, str | Real):
         return value
     text = str(value)
+    word = text.strip().lower()
     if rule["type"] == "boolean":
-        return TRUTH.get(text.strip().lower(), value)
-    if rule.get("format") == "size":
-        return value if (size := parse_size(text)) is None else size
+        return TRUTH.get(word, value)
     if rule["type"] == "integer":
-        return int(found[1]) if (found := WHOLE_NUMBER.fullmatch(text.strip())) else value
+        if re.fullmatch(r"0x[0-9a-f]{1,16}", word):
+            return int(word, 16)
+        if rule.get("format") == "size":
+            return value if (size := parse_size(text)) is None else size
+        is_whole = re.fullmatch(NUMBER, word) and Fraction(word).denominator == 1
+        return int(Fraction(word)) if is_whole else value
     if "enum" in rule:
-        word = text.strip().lower().removeprefix("torch.").removesuffix(".0")
+        word = word.removeprefix("torch.").removesuffix(".0")
         return word if word in rule["enum"] else ALIASES.get(word, word)
+    if rule.get("format") == "name":
+        text = text.strip()
     return value if isinstance(value, float | bool) else text
+
+
+def _conforms(value: Any, rule: Mapping[str, Any]) -> bool:
+    """The keywords that our schema uses. Importing jsonschema would slow every run."""
+    kind = {"array": list, "boolean": bool, "integer": int, "string": str}[rule["type"]]
+    if type(value) is not kind:
+        return False
+    if isinstance(value, list):
+        return len(value) >= rule["minItems"] and all(_conforms(i, rule["items"]) for i in value)
+    return (
+        ("enum" not in rule or value in rule["enum"])
+        and ("minimum" not in rule or value >= rule["minimum"])
+        and ("pattern" not in rule or re.fullmatch(rule["pattern"], str(value)) is not None)
+    )
+
+
+def _assignments(value: Any) -> Iterator[Any]:
+    """`PATTERN=TYPE` for each entry of a list or mapping. A pattern's text is never split."""
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Mapping):
+            yield from (f"{k}={v}" if isinstance(v, str) else v for k, v in item.items())
+        else:
+            yield item
 
 
 def _items(value: Any) -> Iterator[Any]:
     """A list, or words with commas between them. `3-6` stands for four layers."""
-    for item in (
-        value if isinstance(value, list | tuple) else re.findall(r"[^\s,;\[\]]+", str(value))
-    ):
+    is_list = isinstance(value, list | tuple | range)
+    for item in value if is_list else re.findall(r"[^\s,;\[\]]+", str(value)):
         span = RANGE.fullmatch(str(item))
         if span and int(span[1]) <= int(span[2]) <= MOST_LAYERS:
             yield from range(int(span[1]), int(span[2]) + 1)
@@ -153,6 +213,8 @@ def _expectation(rule: Mapping[str, Any]) -> str:
         return f"one of {', '.join(map(str, rule['enum']))}"
     if "pattern" in rule:
         return "a name such as gpt-2"
+    if rule.get("format") == "assignments":
+        return "patterns with types, such as attn_v=q8_0"
     if rule.get("format") == "size":
         return "a size such as 5GiB or 500MB"
     return {
