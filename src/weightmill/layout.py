@@ -23,8 +23,17 @@ class Export:
     data: bytes
 
 
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """Bytes that one of llama.cpp's programs makes from a GGUF file, which is then removed."""
+
+    rule: Literal["quantize_gguf", "compute_imatrix", "measure_reference"]
+    model: Sequence["Piece"]
+    arguments: tuple[object, ...]  # plain values: all else that shapes the result
+
+
 # A `Stored` piece is copied from its file as it is.
-Piece = bytes | Export | Recipe | Section | Stored
+Piece = bytes | Export | Recipe | Section | Stored | Derived
 Layout = Iterable[Piece]
 
 
@@ -35,6 +44,8 @@ def nbytes(piece: Piece) -> int:
         return piece.recipe.sizes[piece.number]
     if isinstance(piece, Export):
         return len(piece.data)
+    if isinstance(piece, Derived):
+        raise TypeError("only its program knows the size of a derived piece")
     return piece.nbytes
 
 
@@ -44,6 +55,7 @@ class Batch:
 
     label: str
     files: Mapping[str, Sequence[Piece]]  # by path inside the folder
+    dtype: str | None = None  # of a model in a release, whose quality is then measured
 
 
 @dataclass(frozen=True)
@@ -52,3 +64,6 @@ class Folder:
 
     batches: Sequence[Batch]
     small_files: Mapping[str, bytes]  # indexes, config and tokenizer files
+    # A release's other small files are written once its models have been measured.
+    reference: Derived | None = None  # what they are measured against
+    facts: object = None  # what those files say of the source

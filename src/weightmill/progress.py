@@ -1,9 +1,13 @@
 """Sizes and progress, as a person reads them."""
 
+import os
 import sys
 import time
 
+from weightmill import events
+
 SECONDS_BETWEEN_LINES = 5.0
+SECONDS_BETWEEN_EVENTS = 0.2
 
 
 def human_size(count: float) -> str:
@@ -15,15 +19,22 @@ def human_size(count: float) -> str:
 
 
 class Progress:
-    """Prints a line every few seconds, and so nothing for a short step."""
+    """Feeds the progress bar, and prints a line every few seconds: none for a short step."""
 
-    def __init__(self, label: str, total: int) -> None:
-        self.label, self.total, self.done = label, total, 0
-        self.started = self.printed = time.monotonic()
+    def __init__(self, label: str, total: int, stage: str | None = None) -> None:
+        """Jobs that name one `stage` share a bar, whose total the plan has announced."""
+        self.label, self.total, self.stage, self.done = label, total, stage, 0
+        self.name = os.urandom(4).hex()
+        self.started = self.printed = self.posted = time.monotonic()
+        if stage is None:
+            events.post("stage", label, total=total)
 
     def advance(self, count: int) -> None:
         self.done += count
         now = time.monotonic()
+        if count and (now - self.posted > SECONDS_BETWEEN_EVENTS or self.done >= self.total):
+            self.posted = now
+            events.post("progress", self.stage or self.label, job=self.name, done=self.done)
         if now - self.printed < SECONDS_BETWEEN_LINES or not 0 < self.done < self.total:
             return
         self.printed = now
