@@ -15,6 +15,7 @@ from weightmill.tensors.kernels.faults import NotFinite, Overflow
 
 FLOATS = [NUMPY[name] for name in ("F64", "F32", "F16", "BF16")]
 FP8_TYPES = [NUMPY[name] for name in ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2")]
+VECTORS = {128: "portable", 256: "avx2", 512: "avx512"}
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=250)
 needs_c = pytest.mark.skipif(backend.active() != "c", reason=f"{backend.twin_reason()}")
 
@@ -98,8 +99,9 @@ def outcomes(kernel, *args):
         found = {"numpy": outcome(kernel, *args)}
     if backend.active() == "c":
         native = import_module("weightmill.tensors.kernels._native")
-        for allowed in (False, True):
-            found["avx2" if native.allow_avx2(allowed) else "portable"] = outcome(kernel, *args)
+        for bits, name in VECTORS.items():
+            if native.limit_vectors(bits) == bits:
+                found[name] = outcome(kernel, *args)
     return found
 
 

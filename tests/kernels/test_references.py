@@ -98,8 +98,9 @@ def test_affine_equals_mlx(bits, group):
 def test_ggml_equals_the_gguf_package(kernel, name, dtype):
     blocks = every_style(256, dtype).reshape(-1, 32)
     # Where the inverse of the step overflows, gguf converts infinity to an integer: undefined.
+    # And it takes the sign of a zero step from the block's first zero, which ggml does not.
     peaks = np.abs(blocks.astype(F32)).max(axis=1)
-    blocks = blocks[(peaks == 0) | (peaks > 2.0**-120)]
+    blocks = blocks[(peaks == 0) & ~np.signbit(blocks[:, 0]) | (peaks > 2.0**-120)]
     expected = gguf.quants.quantize(blocks.astype(F32), gguf.GGMLQuantizationType[name])
     assert_all_give([expected.tobytes()], kernel, blocks)
 

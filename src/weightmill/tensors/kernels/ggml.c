@@ -23,7 +23,7 @@ INLINE void block_q8_0(const float *restrict block, int32_t peak, byte *restrict
 INLINE void block_q4_0(const float *restrict block, int32_t peak, byte *restrict out) {
     size_t first = 0;
     while (magnitude_of(block[first]) != peak) first++;
-    float step = block[first] / -8, inverse = inverse_of(step), middle = 8.5f;
+    float step = (peak ? block[first] : 0) / -8, inverse = inverse_of(step), middle = 8.5f;
     if (isinf(inverse)) inverse = middle = 0;
     store(F16, out, 0, step);
     byte codes[BLOCK];
@@ -78,8 +78,9 @@ AVX2 INLINE void eight_q8_0(enum kind kind, const byte *values, __m256 peaks, by
     }
 }
 
-/* The first value of the block that has the peak's magnitude. */
+/* The first value of the block that has the peak's magnitude. Zeros give +0, as in ggml. */
 AVX2 INLINE float signed_peak(enum kind kind, const byte *block, float peak) {
+    if (peak == 0) return 0;
     uint32_t found = 1u << (BLOCK - 1);
     for (size_t j = 0; j < BLOCK; j += 8) {
         __m256i same = _mm256_cmpeq_epi32(magnitudes_of(load8(kind, block, j)),
@@ -131,8 +132,8 @@ AVX2 INLINE int32_t wide(enum kind kind, int bits, const byte *values, byte *out
     return largest_lane(highest);
 }
 
-AVX2 static int32_t quantize_avx2(enum kind kind, int bits, const byte *values, byte *out,
-                                  size_t blocks) {
+AVX2 static int32_t quantize_eights(enum kind kind, int bits, const byte *values, byte *out,
+                                    size_t blocks) {
     if (bits == 8) return FOR_KIND(kind, wide, 8, values, out, blocks);
     return FOR_KIND(kind, wide, 4, values, out, blocks);
 }
@@ -143,7 +144,7 @@ enum fault quantize_ggml(enum kind kind, int bits, const byte *values, byte *out
     size_t done = 0;
     int32_t peak = 0;
 #ifdef AVX2
-    if (use_avx2) peak = quantize_avx2(kind, bits, values, out, done = blocks - blocks % 8);
+    if (use_avx2) peak = quantize_eights(kind, bits, values, out, done = blocks - blocks % 8);
 #endif
     peak = larger(peak, FOR_KIND(kind, portable, bits, values, out, done, blocks));
     float step = float_of((uint32_t)peak) / (bits == 8 ? 127 : 8);

@@ -36,7 +36,7 @@ enum fault { FINE, NOT_FINITE, TOO_LARGE };
 #define TOO_LARGE_FOR_F16 0x477ff000
 #define TOO_LARGE_FOR_BF16 0x7f7f8000
 
-extern bool use_avx2;
+extern bool use_avx2, use_avx512;
 
 INLINE size_t width_of(enum kind kind) { return kind == F32 ? 4 : 2; }
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include "avx2.h"
+#include "quants.h"
 
 #ifdef AVX2
 #include <cpuid.h>
@@ -23,7 +24,7 @@ void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *p
 size_t read_columns(int descriptor, byte *out, size_t rows, size_t width, int64_t offset,
                     int64_t stride);
 
-bool use_avx2;
+bool use_avx2, use_avx512;
 
 #define MISFIT (-1)
 #define RUN_IF(fits, statement)            \
@@ -101,6 +102,21 @@ static PyObject *py_quantize_ggml(PyObject *self, PyObject *args) {
     return finish(fault, b, 2);
 }
 
+static PyObject *py_quantize(PyObject *self, PyObject *args) {
+    Py_buffer b[3];
+    int kind, encoding;
+    Py_ssize_t rows, columns;
+    if (!PyArg_ParseTuple(args, "y*iy*w*inn", &b[0], &kind, &b[1], &b[2], &encoding, &rows, &columns))
+        return NULL;
+    Block block = block_of(encoding);
+    Matrix matrix = {encoding, kind, rows, columns, b[0].buf, b[1].len ? b[1].buf : NULL, b[2].buf};
+    RUN_IF(is_kind(kind) && block.values && columns > 0 && columns % block.values == 0 &&
+               holds(b[0], rows, columns, width_of(kind)) && holds(b[1], b[1].len > 0, columns, 4) &&
+               holds(b[2], rows, columns / block.values, block.bytes),
+           fault = quantize(matrix));
+    return finish(fault, b, 3);
+}
+
 static PyObject *py_widen_fp8(PyObject *self, PyObject *args) {
     Py_buffer b[3];
     int type;
@@ -165,9 +181,24 @@ static bool has_avx2(void) {
 #endif
 }
 
-static PyObject *py_allow_avx2(PyObject *self, PyObject *allowed) {
-    use_avx2 = allowed == Py_True && has_avx2();
-    return PyBool_FromLong(use_avx2);
+static bool has_avx512(void) {
+#ifdef AVX2
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+#else
+    return false;
+#endif
+}
+
+static long limit_vectors(long bits) {
+    use_avx2 = bits >= 256 && has_avx2();
+    use_avx512 = bits >= 512 && has_avx512();
+    return use_avx512 ? 512 : use_avx2 ? 256 : 128;
+}
+
+static PyObject *py_limit_vectors(PyObject *self, PyObject *args) {
+    long bits;
+    return PyArg_ParseTuple(args, "l", &bits) ? PyLong_FromLong(limit_vectors(bits)) : NULL;
 }
 
 static PyMethodDef methods[] = {
@@ -176,11 +207,13 @@ static PyMethodDef methods[] = {
     {"quantize_q8", py_quantize_q8, METH_VARARGS, NULL},
     {"dequantize_q8", py_dequantize_q8, METH_VARARGS, NULL},
     {"quantize_ggml", py_quantize_ggml, METH_VARARGS, NULL},
+    {"quantize", py_quantize, METH_VARARGS, NULL},
     {"widen_fp8", py_widen_fp8, METH_VARARGS, NULL},
     {"quantize_affine", py_quantize_affine, METH_VARARGS, NULL},
     {"add_low_rank", py_add_low_rank, METH_VARARGS, NULL},
     {"read_columns", py_read_columns, METH_VARARGS, NULL},
-    {"allow_avx2", py_allow_avx2, METH_O, "For tests of the portable loops. Says if AVX2 is now used."},
+    {"limit_vectors", py_limit_vectors, METH_VARARGS,
+     "For tests and benchmarks: use vectors of at most so many bits. Returns the width now in use."},
     {NULL, NULL, 0, NULL},
 };
 
@@ -188,7 +221,7 @@ static struct PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    use_avx2 = has_avx2();
+    limit_vectors(512);
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "SOURCE_DIGEST", SOURCE_DIGEST) < 0)
         Py_CLEAR(module);

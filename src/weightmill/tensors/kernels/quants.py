@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from weightmill.dtypes import NUMPY, Array
-from weightmill.tensors.kernels.cast import cast_twin
+from weightmill.tensors.kernels.backend import KIND, native, raise_fault, raw
+from weightmill.tensors.kernels.cast import cast_twin, readable
 from weightmill.tensors.kernels.encoders import TWINS
 from weightmill.tensors.kernels.faults import Overflow
 from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
@@ -40,7 +41,7 @@ def quantize(matrix: Array, encoding: str, importance: Array | None = None) -> A
 
     `importance` has a weight for each column. q8_0 makes no use of it.
     """
-    _, values, nbytes = ENCODINGS[encoding]
+    number, values, nbytes = ENCODINGS[encoding]
     columns = matrix.shape[-1]
     if columns % values:
         raise ValueError(f"a row of {columns} values is not whole blocks of {values}")
@@ -53,8 +54,14 @@ def quantize(matrix: Array, encoding: str, importance: Array | None = None) -> A
     if encoding == "q4_0" and importance is None:
         return quantize_q4_0(matrix)
     out = np.empty((*matrix.shape[:-1], columns // values * nbytes), np.uint8)
-    if out.size:
-        out.reshape(-1, nbytes)[:] = _twin(matrix.reshape(-1, columns), encoding, importance)
+    if out.size == 0:
+        return out
+    rows = readable(matrix).reshape(-1, columns)
+    if kernel := native("quantize"):
+        weights = b"" if importance is None else raw(importance)
+        raise_fault(kernel(raw(rows), KIND[rows.dtype], weights, raw(out), number, *rows.shape))
+    else:
+        out.reshape(-1, nbytes)[:] = _twin(rows, encoding, importance)
     return out
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
 from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.kernels.ggml import dequantize_q8_0
 from weightmill.tensors.kernels.quants import ENCODINGS, quantize
 from weightmill.tensors.recipes.recipe import Recipe, naming_faults
 from weightmill.tensors.recipes.tensor import Stored, Tensor
@@ -45,19 +46,22 @@ class Decoded(Tensor):
     encoding: str
 
     def read(self, rows: range, cols: range) -> Array:
-        from gguf import GGMLQuantizationType, dequantize
-
         if not rows or not cols:
             return np.empty((len(rows), len(cols)), np.float32)
         data = self.blocks.read(rows, range(self.blocks.cols))
+        with np.errstate(all="ignore"):  # A damaged scale gives NaN, for the caller to see.
+            values = dequantize_q8_0(data) if self.encoding == "q8_0" else self._by_gguf(data)
+        return np.ascontiguousarray(values[:, cols.start : cols.stop], np.float32)
+
+    def _by_gguf(self, data: Array) -> Array:
+        from gguf import GGMLQuantizationType, dequantize
+
         try:
-            with np.errstate(all="ignore"):  # A damaged scale gives NaN, for the caller to see.
-                values = dequantize(data, GGMLQuantizationType[self.encoding.upper()])
+            return dequantize(data, GGMLQuantizationType[self.encoding.upper()])
         except NotImplementedError:
             raise WeightmillError(
                 f"{self.name} is stored as {self.encoding}, which the gguf package cannot decode."
             ) from None
-        return np.ascontiguousarray(values[:, cols.start : cols.stop], np.float32)
 
 
 def decode_blocks(
