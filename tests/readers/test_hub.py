@@ -15,7 +15,7 @@ from mock_hub import serving
 from weightmill.errors import WeightmillError
 from weightmill.sources.checkpoints.open import open_checkpoint
 from weightmill.sources.hub.client import download, hub_cache
-from weightmill.sources.lora.adapter import base_of, is_adapter
+from weightmill.sources.lora.base import base_of, is_adapter
 
 REPO = "acme/tiny"
 STATE = {f"layers.{n}.weight": torch.rand(128, 128) for n in range(6)}

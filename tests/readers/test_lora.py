@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from whisper_models import tiny_whisper
 
 from weightmill.errors import WeightmillError
-from weightmill.sources.lora.adapter import adapted, base_of, is_adapter, merge
+from weightmill.sources.lora.adapter import adapted, merge
+from weightmill.sources.lora.base import base_of, is_adapter
 from weightmill.tensors.recipes.lora import low_rank
 from weightmill.tensors.recipes.tensor import Stored, constant
 
@@ -237,7 +238,7 @@ def test_an_adapter_names_its_base(bases, plain, tmp_path):
         ("init_lora_weights", "loftq", "loftq"),
         ("layer_replication", [[0, 2], [1, 2]], "layer_replication"),
         ("alora_invocation_tokens", [5], "activated LoRA"),
-        ("trainable_token_indices", [3], "trainable_token_indices"),
+        ("trainable_token_indices", [3], "trainable_token_indices, and lacks"),
         ("use_next_years_variant", True, "use_next_years_variant"),
         ("r", 5, "the rank 5"),
         ("r", 0, "r must be a positive integer"),

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
-from weightmill.sources.checkpoints.fp8 import widen
+from weightmill.sources.checkpoints.fp8 import AlreadyQuantized, widen
 from weightmill.sources.checkpoints.open import open_checkpoint, with_file
-from weightmill.sources.lora.adapter import adapted, base_of, is_adapter, merge
+from weightmill.sources.lora.adapter import adapted, merge
+from weightmill.sources.lora.base import base_of, is_adapter
 from weightmill.store.cache import Cache
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import slice_rows
@@ -72,7 +73,16 @@ class Sources:
 
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """The tensors that the model computes with: FP8 widened, and the adapter merged."""
-        tensors = widen(checkpoint.tensors, checkpoint.config)
+        try:
+            tensors = widen(checkpoint.tensors, checkpoint.config)
+        except AlreadyQuantized as refusal:
+            if self.adapter is None:
+                raise
+            raise WeightmillError(
+                f"The base of the adapter {self.adapter.label} is {checkpoint.label}, which is "
+                f"quantised: {refusal.evidence} Name the model that it was quantised from, as in "
+                f"source=BASE adapter={self.adapter.label}"
+            ) from None
         if self.adapter is None:
             return tensors
         return merge(tensors, self.opened["source"].config, self.adapter)

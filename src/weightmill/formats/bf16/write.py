@@ -11,6 +11,7 @@ from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, refuse_mxfp4
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
 from weightmill.sources.checkpoints.names import CONFIG, WEIGHTS_KEY
+from weightmill.sources.lora.adapter import warn_of_unsaved_rows
 from weightmill.tensors.recipes.tensor import Tensor
 
 # A runtime that finds one of these takes the weights to be quantised.
@@ -29,7 +30,9 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     shards.require_tensors(checkpoint, "output/bf16")
     refuse_mxfp4(checkpoint.config, "output/bf16")
     warn_of_absent_mtp(checkpoint.config, mtp_prefixes(checkpoint.config, checkpoint.tensors))
-    return layout(checkpoint, sources.weights(checkpoint))
+    weights = sources.weights(checkpoint)
+    warn_of_unsaved_rows(checkpoint, sources.opened["source"])
+    return layout(checkpoint, weights)
 
 
 def layout(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> Folder:

@@ -208,6 +208,11 @@ def _dims(projection: str, matrices: list[Tensor], settings: Settings) -> Dims:
 
 
 def _warn_about_limits(layers: Mapping[int, Layer], dims: Dims, settings: Settings) -> None:
+    if tuple(settings.expert_layouts) == Settings.expert_layouts:
+        warn(
+            "Vates' command line reads the blobs layout, which the default leaves out. For it, "
+            "set expert_layouts=blobs, or files,buffers,blobs for all three."
+        )
     firsts = [matrices[0] for layer in layers.values() for matrices in layer.values()]
     odd = [m.scales for m in firsts if isinstance(m, Packed) and m.scales.dtype != "BF16"]
     if odd:

@@ -27,17 +27,33 @@ SUPPORTED = (
 # These scale what an FP8 runtime computes, and mean nothing once the weights are BF16.
 _ACTIVATION_SCALES = (
     *("input_scale", "input_scale_ub", "input_zero_point"),
-    *("activation_scale", "output_scale"),
+    *("activation_scale", "output_scale", "qscale_act"),
 )
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_FOLDED_TRANSFORMS = ("weight_input", "weight_output")
+_QUARK_ROTATIONS = ("online_r1_rotation", "r3", "r4")
 _FOREIGN = {
     "qweight": "GPTQ or AWQ",
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
     "weight_packed": "packed compressed-tensors",
     "weight_scale_2": "NVFP4",
+    "pre_quant_scale": "ModelOpt's smoothed",
+    "bitmask": "sparse compressed-tensors",
     "weight_zero_point": "asymmetrically quantised",
 }
+
+
+class AlreadyQuantized(WeightmillError):
+    """Weights in a quantisation that we don't read."""
+
+    def __init__(self, evidence: str) -> None:
+        super().__init__(f"{evidence} {SUPPORTED}")
+        self.evidence = evidence
+
+
+class _QuantizedByMlx(AlreadyQuantized, WrongTarget):
+    """Its experts can still be packed."""
 
 
 class _Tiling(NamedTuple):
@@ -54,8 +70,8 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
         return dict(tensors)
     _refuse_foreign(tensors, scheme, bool(weights))
     blocks = _declared_blocks(scheme)
-    # ModelOpt saves a scale for each row as [out]. Elsewhere that could as well be one a column.
-    flat_rows = scheme.get("quant_method") == "modelopt"
+    _refuse_transforms(scheme)
+    flat_rows = _has_flat_rows(scheme)
     problems = Problems()
     result = dict(tensors)
     for name in weights:
@@ -95,7 +111,8 @@ def refuse_mxfp4(config: Mapping[str, Any], target: str) -> None:
 def scale_names(weight: str) -> tuple[str, ...]:
     """What each dialect calls the scale of this weight."""
     if weight.endswith(".weight"):
-        return weight + "_scale_inv", weight + "_scale", weight.removesuffix("weight") + "scale"
+        module = weight.removesuffix("weight")
+        return weight + "_scale_inv", weight + "_scale", module + "scale", module + "qscale_weight"
     # A stack of experts is a parameter of its own, such as `experts.gate_up_proj`.
     return weight + "_scale_inv", weight + "_scale", weight + "_weight_scale"
 
@@ -123,19 +140,58 @@ def _refuse_foreign(
         method = "bitsandbytes"
     if method and str(method).lower() not in FP8_METHODS and not has_fp8:
         spelling = {"gptq": "GPTQ", "awq": "AWQ"}.get(str(method).lower(), method)
-        raise WeightmillError(f"config.json says that the weights are {spelling}. {SUPPORTED}")
+        raise AlreadyQuantized(f"config.json says that the weights are {spelling}.")
     endings = (*_FOREIGN, ".scales")
     for name in [name for name in tensors if name.endswith(endings)]:
         module, _, last = name.rpartition(".")
         if last in _FOREIGN:
-            raise WeightmillError(f"{name} belongs to {_FOREIGN[last]} weights. {SUPPORTED}")
+            raise AlreadyQuantized(f"{name} belongs to {_FOREIGN[last]} weights.")
         weight = tensors.get(f"{module}.weight")
         if last == "scales" and weight is not None and weight.dtype == "U32":
-            raise WrongTarget(f"{weight.name} is already quantised by MLX. {SUPPORTED}")
+            raise _QuantizedByMlx(f"{weight.name} is already quantised by MLX.")
+
+
+def _refuse_transforms(scheme: Mapping[str, Any]) -> None:
+    """Rotations that were folded into the weights on both sides are no concern of ours."""
+    groups = _part(scheme, "transform_config", "config_groups")
+    places = [
+        str(step.get("location") if isinstance(step, Mapping) else step)
+        for name in groups
+        for step in _listed(_part(groups, name).get("apply"))
+    ]
+    found = [f"transform_config at {p}" for p in places if p not in _FOLDED_TRANSFORMS]
+    for step in _listed(scheme.get("algo_config")):
+        if isinstance(step, Mapping):
+            found += [f"algo_config with {key}" for key in _QUARK_ROTATIONS if step.get(key)]
+    if found:
+        raise AlreadyQuantized(
+            f"config.json has a quantization_config whose {found[0]} rotates activations as the "
+            "model runs. The weights are rotated to match, and no output can hold that step."
+        )
+
+
+def _part(document: Any, *keys: str) -> Mapping[str, Any]:
+    for key in keys:
+        document = document.get(key) if isinstance(document, Mapping) else None
+    return document if isinstance(document, Mapping) else {}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _has_flat_rows(scheme: Mapping[str, Any]) -> bool:
+    """Whether a square weight's flat scale is one for each row. It could be one for each column."""
+    if scheme.get("quant_method") == "quark":
+        return _part(scheme, "global_quant_config", "weight").get("ch_axis") in (0, -2, None)
+    return scheme.get("quant_method") == "modelopt"
 
 
 def _declared_blocks(scheme: Mapping[str, Any]) -> tuple[Block, ...]:
-    sizes = [scheme.get("weight_block_size")]
+    quark = _part(scheme, "global_quant_config", "weight")
+    sizes = [scheme.get("weight_block_size"), quark.get("block_size")]
+    if quark.get("qscheme") == "per_group":
+        sizes.append([1, quark.get("group_size")])
     groups = scheme.get("config_groups")
     for group in groups.values() if isinstance(groups, Mapping) else ():
         weights = group.get("weights") if isinstance(group, Mapping) else None
@@ -175,8 +231,11 @@ def _widened(
         raise WeightmillError(
             f"{scale.name} is {scale.dtype}. A scale must be a float, F8_E8M0 or U8 exponents."
         )
-    if flat_rows and scale.shape == codes.shape[:-1]:
+    if scale.shape == codes.shape[:-1] and (flat_rows or scale.cols != codes.cols):
         scale = reshape(scale, (*scale.shape, 1))
+    elif len(scale.shape) == len(codes.shape) + 2 and scale.shape[-3::2] == (1, 1):
+        # ModelOpt keeps the axes that ran inside each block: [down, 1, across, 1].
+        scale = reshape(scale, (*scale.shape[:-3], scale.shape[-2]))
     tiling = _tiling(codes.shape, scale.shape, blocks)
     if tiling is None:
         expected = " or ".join(

@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from weightmill.errors import Problems, WeightmillError
+from weightmill.errors import Problems, WeightmillError, WrongTarget
 from weightmill.sources.checkpoints import names as known
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards, HubOrigin
-from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.checkpoints.files import read_json, reading
 from weightmill.sources.checkpoints.folder import list_below, list_folder, read_shards
 from weightmill.sources.checkpoints.index import assign, read_index
 from weightmill.sources.checkpoints.modules import module_files, read_modules
@@ -101,12 +101,23 @@ def _open_local(source: str, wanted: Wanted | None, as_base: bool) -> Checkpoint
 
 
 def _named_weights(path: Path) -> str:
+    if path.suffix.lower() == ".gguf" or _starts_with(path, b"GGUF"):
+        raise WrongTarget(
+            f"{path} is a GGUF file, which can be quantised to model.gguf and to nothing else. For "
+            "another target, use the checkpoint that it was made from."
+        )
     if not (path.name.endswith((".safetensors", known.INDEX_SUFFIX)) or known.is_pickle(path.name)):
         raise WeightmillError(
             f"{path} is not a checkpoint. A source is a checkpoint's folder, a .safetensors, .bin, "
-            ".pt, .pth or .ckpt file, an index of shards, a .pap file or a hub id."
+            ".pt, .pth or .ckpt file, an index of shards, a .pap or .gguf file or a hub id."
         )
     return path.name
+
+
+def _starts_with(path: Path, magic: bytes) -> bool:
+    with suppress(WeightmillError), reading(path) as (file, _):  # its reader names the fault
+        return file.read(len(magic)) == magic
+    return False
 
 
 def _find_weights(place: _Place, as_base: bool) -> str:

@@ -14,7 +14,7 @@ from weightmill.sources.hub.pins import COMMIT, Pin, read_pin, repo_folder, writ
 PARALLEL_REQUESTS = 8
 
 _HUB_ID = re.compile(r"(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
-_FILE_SUFFIXES = (".pap", ".safetensors", ".json", ".git")
+_FILE_SUFFIXES = (".pap", ".gguf", ".safetensors", ".json", ".git")
 
 
 def is_hub_id(text: str) -> bool:

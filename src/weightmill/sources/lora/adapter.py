@@ -1,7 +1,6 @@
-"""Merging a PEFT LoRA adapter into its base, as lazy steps."""
+"""Merging a LoRA adapter into its base, as lazy steps."""
 
 import math
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,99 +12,63 @@ import numpy as np
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.folder import list_folder
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.checkpoints.names import (
     ADAPTER_CONFIG,
-    CONFIG,
-    WEIGHTS_KEY,
-    adapter_weights,
-    is_adapter_file,
+    MODULES,
+    is_sentence_file,
     is_tokenizer_file,
     is_vocabulary,
-    model_weights,
 )
-from weightmill.sources.hub.client import is_hub_id, resolve
-from weightmill.sources.lora.config import LoraConfig, read_fields, read_lora_config
-from weightmill.sources.lora.ends import Ends, find_ends
-from weightmill.sources.lora.experts import is_stacked, merge_stacked
-from weightmill.sources.lora.tensors import BaseNames, Factors, sort_tensors
+from weightmill.sources.lora.config import LoraConfig, read_lora_config
+from weightmill.sources.lora.ends import TIE_KEYS, Ends, find_ends
+from weightmill.sources.lora.experts import is_stacked, is_switched, merge_stacked, merge_switched
+from weightmill.sources.lora.heads import task_config, task_head, with_task_head
+from weightmill.sources.lora.names import BaseNames
+from weightmill.sources.lora.tensors import Factors, Tokens, sort_tensors
 from weightmill.tensors.recipes.lora import low_rank
 from weightmill.tensors.recipes.tensor import Tensor, constant
-from weightmill.tensors.recipes.views import reshape, transpose
+from weightmill.tensors.recipes.views import concatenate, reshape, take, transpose
 
 # Their blocks store matrices (in, out). PEFT goes by the layer's class, whatever the config says.
 _CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
 _CHECK_BASE = "Check that the source is the model that the adapter was trained on."
-
-
-def is_adapter(source: str, *, revision: str, pins: Path) -> bool:
-    if is_hub_id(source):
-        return adapter_weights(resolve(source, revision, pins).files) is not None
-    path = Path(source)
-    if os.path.isfile(path):
-        return is_adapter_file(path.name) and os.path.exists(path.parent / ADAPTER_CONFIG)
-    return os.path.isdir(path) and adapter_weights(list_folder(path)) is not None
-
-
-def base_of(adapter: Checkpoint) -> tuple[str, str]:
-    """The source and the revision of the adapter's base, as transformers would find it."""
-    if _has_model_beside(adapter):
-        if adapter.hub is None:
-            warn(
-                f"{adapter.label} holds a model and an adapter, so the adapter is merged into that "
-                "model. If it is merged already, name the model's file or index as the source."
-            )
-            return str(adapter.folder), "main"
-        warn(
-            f"{adapter.label} holds a model and an adapter. As in transformers, the adapter is "
-            "merged into the base that it names, and the model beside it is not used."
-        )
-    fields = read_fields(adapter)
-    base, revision = fields.get("base_model_name_or_path"), fields.get("revision") or "main"
-    remedy = f"Name the base yourself: source=BASE adapter={adapter.label}"
-    if not base or not all(
-        isinstance(text, str) and text.isprintable() for text in (base, revision)
-    ):
-        raise WeightmillError(f"The adapter {adapter.label} names no base model. {remedy}")
-    # An adapter from the hub has no business choosing a folder on this machine.
-    for start in () if adapter.hub else (Path.cwd(), adapter.folder, adapter.folder.parent):
-        path = start / os.path.expanduser(base)
-        if os.path.exists(path) and not os.path.samefile(path, adapter.folder):
-            return str(path), revision
-    if not is_hub_id(base):
-        raise WeightmillError(
-            f"The adapter {adapter.label} names the base {base!r}, which is neither a hub id nor "
-            f"a folder that is here. {remedy}"
-        )
-    return base, revision
-
-
-def _has_model_beside(adapter: Checkpoint) -> bool:
-    if CONFIG not in adapter.listing:
-        return False
-    return WEIGHTS_KEY in adapter.config or bool(model_weights(adapter.listing, adapter.label))
+_SAVE_ROWS = (
+    "If the vocabulary was resized for training, save the adapter again with "
+    "save_pretrained(..., save_embedding_layers=True)."
+)
 
 
 def adapted(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
-    """The base with the config and the tokenizer that the merged model has."""
-    config = dict(base.config)
-    ends = find_ends(base.tensors, config, read_lora_config(adapter), sort_tensors(adapter))
+    """The base with the config and the small files that the merged model has."""
+    lora = read_lora_config(adapter)
+    config, parts = dict(base.config), sort_tensors(adapter, lora)
+    ends = find_ends(base.tensors, config, lora, parts)
     if ends and ends.new_rows not in (None, base.tensors[ends.embedding].rows):
-        config["vocab_size"] = ends.new_rows
+        config = _with_field(config, ("vocab_size",), ends.new_rows)
     if ends and ends.was_tied and not ends.stays_tied:
-        config["tie_weights" if "tie_weights" in config else "tie_word_embeddings"] = False
+        config = _with_field(config, TIE_KEYS, False)
         if ends.has_factors:
             warn(
                 f"{adapter.label} adapts the embedding and the head apart, so the output unties "
                 "them and computes what was trained. PEFT's merge_and_unload() would not."
             )
-    companions = dict(base.companions)
-    if any(map(is_vocabulary, adapter.companions)):
-        companions = {
-            name: path for name, path in companions.items() if not is_tokenizer_file(name)
-        }
-    companions |= {n: path for n, path in adapter.companions.items() if is_tokenizer_file(n)}
-    return replace(base, config=config, companions=dict(sorted(companions.items())))
+    if head := task_head(lora, parts):
+        config |= task_config(config, lora, head)
+    return replace(base, config=config, companions=_companions(base, adapter))
+
+
+def warn_of_unsaved_rows(merged: Checkpoint, base: Checkpoint) -> None:
+    """For a target that copies the tokenizer unread. The others refuse such tokens."""
+    ours, theirs = (each.companions.get("tokenizer.json") for each in (merged, base))
+    rows = text_config(merged.config).get("vocab_size")
+    if (
+        ours != theirs
+        and type(rows) is int
+        and _last_added(ours) > max(rows - 1, _last_added(theirs))
+    ):
+        warn(f"{ours} adds tokens beyond the {rows} rows of the embedding. {_SAVE_ROWS}")
 
 
 def merge(
@@ -115,14 +78,19 @@ def merge(
 
     `config` is the base's own, not that from `adapted`: it says whether the ends were tied.
     """
-    lora, parts, problems = read_lora_config(adapter), sort_tensors(adapter), Problems()
-    ends, merged = find_ends(tensors, config, lora, parts), dict(tensors)
+    lora, problems = read_lora_config(adapter), Problems()
+    parts = sort_tensors(adapter, lora)
+    head = task_head(lora, parts)
+    ends = find_ends(tensors, config, lora, parts)
+    merged = with_task_head(tensors, head) if head else dict(tensors)
     if ends and ends.was_tied and ends.head not in merged:
         merged[ends.head] = replace(merged[ends.embedding], name=ends.head)
     names = BaseNames(merged)
 
     def in_base(name: str) -> str:
         found = names.find(name)
+        if found is None and ends and ends.is_copy(name):
+            return ends.embedding
         if found is None:
             raise WeightmillError(
                 f"{adapter.label} adapts {name}, which the source lacks. {_CHECK_BASE}"
@@ -136,30 +104,93 @@ def merge(
         (other,) = {ends.embedding, ends.head} - {ends.shared}
         merged[other] = replace(merged[ends.shared], name=other)
 
+    tokens = {}
+    for name, trained in parts.tokens.items():
+        with problems.gathering():
+            tokens[in_base(name)] = trained
+    if ends and ends.was_tied and ends.embedding in tokens:
+        tokens.setdefault(ends.head, tokens[ends.embedding])
+    for name, trained in tokens.items():
+        with problems.gathering():
+            merged[name] = _with_tokens(merged[name], trained)
+
     for factors in parts.factors:
         with problems.gathering():
             if is_stacked(factors):
-                merged |= merge_stacked(merged, names, factors, lora)
+                merged |= merge_stacked(merged, names, factors, parts.factors, lora, config)
+                continue
+            if is_switched(factors):
+                merged |= merge_switched(merged, names, factors, lora)
                 continue
             name = in_base(f"{factors.module}.weight")
-            flipped = _is_stored_in_out(config, lora) and not (ends and name == ends.head)
-            merged[name] = _add_product(merged[name], factors, lora, flipped)
+            is_end = ends is not None and name in (ends.embedding, ends.head)
+            flipped = _is_stored_in_out(config, lora) and not is_end
+            advice = f"{_SAVE_ROWS} {_CHECK_BASE}" if is_end else _CHECK_BASE
+            merged[name] = _add_product(merged[name], factors, lora, flipped, advice)
             if factors.bias is not None:
                 name = in_base(f"{factors.module}.bias")
                 merged[name] = _add_bias(merged[name], factors.bias, lora.scale_of(factors.module))
     problems.raise_if_any()
-
-    if ends and ends.stays_tied:
-        if ends.head not in tensors:
-            del merged[ends.head]
-        elif merged[ends.embedding] is not tensors[ends.embedding]:
-            merged[ends.head] = replace(merged[ends.embedding], name=ends.head)
+    if ends:
+        _settle_ends(merged, tensors, ends)
     return merged
+
+
+def _settle_ends(merged: dict[str, Tensor], base: Mapping[str, Tensor], ends: Ends) -> None:
+    """Whatever is one tensor with the embedding follows it."""
+    embedding = merged[ends.embedding]
+    if ends.stays_tied and ends.head not in base:
+        del merged[ends.head]
+    if embedding is not base[ends.embedding]:
+        twins = (*ends.copies, *[ends.head] * (ends.stays_tied and ends.head in base))
+        merged |= {name: replace(embedding, name=name) for name in twins}
+    head = merged.get(ends.head)
+    if head is not None and ends.new_rows is not None and head.rows != embedding.rows:
+        raise WeightmillError(
+            f"With the adapter, {ends.embedding} has {embedding.rows} rows and {ends.head} has "
+            f"{head.rows}. {_SAVE_ROWS}"
+        )
+
+
+def _with_field(config: dict[str, Any], keys: tuple[str, ...], value: Any) -> dict[str, Any]:
+    """The config with a field of its language model set, under each spelling that it uses."""
+    nested = config.get("text_config")
+    held = [key for key in keys if key in config]
+    if not isinstance(nested, dict):
+        return config | dict.fromkeys(held or keys[:1], value)
+    # transformers reads the tie from the outer config, and the sizes from the inner one.
+    outer = held or [key for key in keys[:1] if key in TIE_KEYS]
+    return config | dict.fromkeys(outer, value) | {"text_config": _with_field(nested, keys, value)}
+
+
+def _companions(base: Checkpoint, adapter: Checkpoint) -> dict[str, Path]:
+    """The adapter's tokenizer and sentence-transformers modules replace the base's."""
+
+    def is_module_file(name: str) -> bool:
+        return is_sentence_file(name) or ("/" in name and not is_tokenizer_file(name))
+
+    files = dict(base.companions)
+    for is_of_kind, is_whole in (
+        (is_tokenizer_file, any(map(is_vocabulary, adapter.companions))),
+        (is_module_file, MODULES in adapter.companions),
+    ):
+        files = {name: path for name, path in files.items() if not (is_whole and is_of_kind(name))}
+        files |= {name: path for name, path in adapter.companions.items() if is_of_kind(name)}
+    return dict(sorted(files.items()))
+
+
+def _last_added(tokenizer: Path | None) -> int:
+    added = read_json(tokenizer).get("added_tokens") if tokenizer else None
+    ids = [t.get("id") for t in added if isinstance(t, dict)] if isinstance(added, list) else []
+    return max((number for number in ids if type(number) is int), default=-1)
 
 
 def _replacement(base: Tensor, saved: Tensor, ends: Ends | None) -> Tensor:
     shape = base.shape
-    if ends and base.name in (ends.embedding, ends.head, re.sub("weight$", "bias", ends.head)):
+    if ends and base.name in (
+        *(ends.embedding, *ends.copies),
+        *(ends.head, re.sub("weight$", "bias", ends.head)),
+    ):
         shape = (ends.new_rows or shape[0], *shape[1:]) if shape else shape
     if saved.shape != shape:
         raise WeightmillError(
@@ -169,6 +200,25 @@ def _replacement(base: Tensor, saved: Tensor, ends: Ends | None) -> Tensor:
     return replace(saved, name=base.name)
 
 
+def _with_tokens(base: Tensor, tokens: Tokens) -> Tensor:
+    """The trained rows in place of the base's. Those past its end add to it."""
+    indices, rows = tokens.indices, tokens.rows
+    if rows.shape != (len(indices), base.cols) or not {base.dtype, rows.dtype} <= FLOATS:
+        raise WeightmillError(
+            f"The adapter's {rows.name} is {list(rows.shape)}, and not {len(indices)} rows of "
+            f"{base.name}, as trainable_token_indices has it. {_CHECK_BASE}"
+        )
+    added = sum(index >= base.rows for index in indices)
+    if max(indices) >= base.rows + added:
+        raise WeightmillError(
+            f"The adapter trains token {max(indices)}, and {base.name} has {base.rows} rows. "
+            f"{_SAVE_ROWS}"
+        )
+    order = np.arange(base.rows + added)
+    order[list(indices)] = base.rows + np.arange(len(indices))
+    return take(concatenate([base, rows]), order)
+
+
 def _is_stored_in_out(config: Mapping[str, Any], lora: LoraConfig) -> bool:
     if config.get("model_type") in _CONV1D_FAMILIES:
         return True
@@ -176,7 +226,9 @@ def _is_stored_in_out(config: Mapping[str, Any], lora: LoraConfig) -> bool:
     return lora.fan_in_fan_out and ("auto_map" in config or "model_type" not in config)
 
 
-def _add_product(base: Tensor, factors: Factors, lora: LoraConfig, flipped: bool) -> Tensor:
+def _add_product(
+    base: Tensor, factors: Factors, lora: LoraConfig, flipped: bool, advice: str
+) -> Tensor:
     if base.dtype not in FLOATS:
         raise WeightmillError(
             f"{base.name} is stored as {base.dtype}, and an adapter merges only into "
@@ -194,7 +246,7 @@ def _add_product(base: Tensor, factors: Factors, lora: LoraConfig, flipped: bool
     if base.shape != (shape[::-1] if flipped else shape) or b.size != shape[0] * rank:
         raise WeightmillError(
             f"The adapter's factors for {base.name}, {list(a.shape)} and {list(b.shape)}, don't "
-            f"fit its shape {list(base.shape)}. {_CHECK_BASE}"
+            f"fit its shape {list(base.shape)}. {advice}"
         )
     rows, cols = shape[0], math.prod(shape[1:])
     left, right, scale = (

@@ -12,6 +12,8 @@ from weightmill.errors import Problems, WeightmillError
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.names import ADAPTER_CONFIG
+from weightmill.sources.lora import mlx
+from weightmill.sources.lora.names import EMBEDDINGS, ENCODER_EMBEDDINGS, bare
 
 MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and use the saved model as the source."
 
@@ -28,7 +30,6 @@ _UNSUPPORTED = {
     "monteclora_config": "MonteCLoRA",
     "megatron_config": "Megatron's parallel layers",
     "layer_replication": "replicated layers",
-    "trainable_token_indices": "trainable tokens",
     "enable_lora": "merged query, key and value factors",
 }
 # PEFT names its variants like this, so a new one is refused until it is known to be harmless.
@@ -37,6 +38,12 @@ _HARMLESS = {"use_rslora", "runtime_config", "eva_config", "loftq_config", "cord
 _HARMLESS |= {"astra_config", "lora_ga_config"}  # what these did shows in init_lora_weights
 # The others, such as pissa, olora and loftq, rewrite the base that the factors are added to.
 _INITS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT's task types that bring a head of their own, and how transformers' classes for them end.
+_TASKS = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,22 @@ class LoraConfig:
     target_parameters: tuple[str, ...]
     keeps_tie: bool  # ensure_weight_tying
     peft_version: tuple[int, ...]  # major and minor; empty if the adapter doesn't say
+    # Rows that were trained, by the end of their module's name. The input embedding's is empty.
+    trainable_tokens: Mapping[str, tuple[int, ...]]
+    task: str | None  # a value of _TASKS
+    from_mlx: bool
+
+    @property
+    def remedy(self) -> str:
+        return mlx.FUSE if self.from_mlx else MERGE_WITH_PEFT
+
+    def tokens_of(self, module: str) -> tuple[int, ...]:
+        named = [
+            rows for end, rows in self.trainable_tokens.items() if end and module.endswith(end)
+        ]
+        if not named and bare(module) in (*EMBEDDINGS, *ENCODER_EMBEDDINGS):
+            return self.trainable_tokens.get("", ())
+        return named[0] if named else ()
 
     def rank_of(self, module: str) -> int:
         return int(_first_match(self.rank_pattern, self._matched(module), self.rank))
@@ -74,7 +97,8 @@ def read_fields(adapter: Checkpoint) -> dict[str, Any]:
             "that PEFT's save_pretrained() wrote."
         )
     fields = read_json(adapter.companions[ADAPTER_CONFIG])
-    return {key: value for key, value in fields.items() if value is not None}
+    fields = {key: value for key, value in fields.items() if value is not None}
+    return mlx.as_peft_fields(fields, adapter.label) if mlx.is_mlx(fields) else fields
 
 
 def read_lora_config(adapter: Checkpoint) -> LoraConfig:
@@ -111,6 +135,8 @@ def read_lora_config(adapter: Checkpoint) -> LoraConfig:
 
     patterns = "a map from regular expressions to"
     version = re.match(r"(\d{1,4})\.(\d{1,4})", str(fields.get("peft_version")))
+    tokens = checked("trainable_token_indices", {}, _is_tokens, "lists of distinct token ids")
+    tokens = tokens if isinstance(tokens, dict) else {"": tokens}
     config = LoraConfig(
         rank=checked("r", 8, _is_rank, "a positive integer"),
         alpha=checked("lora_alpha", 8, _is_alpha, "a number"),
@@ -122,9 +148,22 @@ def read_lora_config(adapter: Checkpoint) -> LoraConfig:
         target_parameters=tuple(checked("target_parameters", [], _is_names, "a list of names")),
         keeps_tie=flag("ensure_weight_tying"),
         peft_version=tuple(map(int, version.groups())) if version else (),
+        trainable_tokens={module: tuple(rows) for module, rows in tokens.items() if rows},
+        task=_task(fields),
+        from_mlx=flag("from_mlx"),
     )
     problems.raise_if_any()
     return config
+
+
+def _task(fields: Mapping[str, Any]) -> str | None:
+    """Without a task_type, PEFT notes the class that was trained."""
+    match fields:
+        case {"task_type": str(kind)}:
+            return _TASKS.get(kind)
+        case {"auto_mapping": {"base_model_class": str(name)}}:
+            return next((task for task in _TASKS.values() if name.endswith(task)), None)
+    return None
 
 
 def _first_match(patterns: Mapping[str, float], module: str, default: float) -> float:
@@ -150,6 +189,15 @@ def _is_alpha(value: Any) -> bool:
 
 def _is_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _is_tokens(value: Any) -> bool:
+    return all(
+        isinstance(rows, list)
+        and all(type(row) is int and 0 <= row < 1 << 24 for row in rows)
+        and len(set(rows)) == len(rows)
+        for rows in (value.values() if isinstance(value, dict) else [value])
+    )
 
 
 def _patterns_of(is_sound: _Test) -> _Test:

@@ -4,12 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.lora.config import LoraConfig
-from weightmill.sources.lora.tensors import AdapterTensors, BaseNames, bare
+from weightmill.sources.lora.names import EMBEDDINGS, ENCODER_EMBEDDINGS, BaseNames, bare
+from weightmill.sources.lora.tensors import AdapterTensors
 from weightmill.tensors.recipes.tensor import Tensor
 
-_EMBEDDINGS = ("embed_tokens", "wte", "decoder.embed_tokens")
-_TIED_BY_DEFAULT = ("gpt2", "whisper")
+TIE_KEYS = ("tie_word_embeddings", "tie_weights", "tie_embedding")
+_TIED_BY_DEFAULT = ("gpt2", "whisper", "t5", "gemma", "gemma2", "gemma3", "gemma3_text")
+# T5's two stacks read its one embedding, which some checkpoints save under their names too.
+_T5_EMBEDDING = "shared.weight"
+_T5_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,11 @@ class Ends:
     stays_tied: bool
     has_factors: bool
     shared: str | None  # an end that was saved alone while it was still one tensor with the other
-    new_rows: int | None  # of an embedding that the adapter saved whole
+    new_rows: int | None  # of an embedding that the adapter saved whole, or added tokens to
+    copies: tuple[str, ...]  # other names of the embedding in the base
+
+    def is_copy(self, name: str) -> bool:
+        return bare(self.embedding) == _T5_EMBEDDING and bare(name) in _T5_COPIES
 
 
 def find_ends(
@@ -31,31 +41,60 @@ def find_ends(
 ) -> Ends | None:
     """None if the tensors hold no token embedding that we know."""
     names = BaseNames(tensors)
-    embedding = next(filter(None, (names.find(f"{name}.weight") for name in _EMBEDDINGS)), None)
+    found = (names.find(f"{name}.weight") for name in (*EMBEDDINGS, *ENCODER_EMBEDDINGS))
+    embedding = next(filter(None, found), None)
     if embedding is None:
         return None
-    head = "proj_out.weight" if config.get("model_type") == "whisper" else "lm_head.weight"
+    head = _head_name(embedding, config)
     head = names.find(head) or head
-    declared = config.get("tie_word_embeddings", config.get("tie_weights"))
-    if declared is None:
-        declared = head not in tensors or config.get("model_type") in _TIED_BY_DEFAULT
+    has_head = lora.task is None and bare(embedding).rpartition(".")[0] not in ENCODER_EMBEDDINGS
+    tied = has_head and _is_tied(config, head in tensors)
 
     ends = {bare(embedding), bare(head)}
-    factored = ends.intersection(bare(f"{factors.module}.weight") for factors in parts.factors)
+    adapted = {bare(f"{factors.module}.weight") for factors in parts.factors}
+    factored = ends & adapted
     saved = {bare(name): tensor for name, tensor in parts.saved.items() if bare(name) in ends}
     # PEFT trains a copy of each module to save, which parts it from its twin.
-    copied = any(
-        name.endswith(f"{module}.weight")
+    copied = {
+        bare(name)
         for name in parts.saved
-        if bare(name) in ends
         for module in lora.modules_to_save
-    )
-    if lora.keeps_tie:
-        parted = len(factored) == 1 or (copied and len(saved) == 1)
+        if name.endswith(f"{module}.weight")
+    }
+    if lora.from_mlx:  # where a tied head is the embedding's own module
+        parted = False
+    elif lora.keeps_tie:
+        parted = len(factored) == 1 or (bool(copied & ends) and len(saved) == 1)
     else:
-        parted = bool(factored) or copied
+        parted = bool(factored | copied & ends)
+    trained = {bare(name): tokens.indices for name, tokens in parts.tokens.items()}
+    parted |= bare(head) in trained and trained[bare(head)] != trained.get(bare(embedding))
+
+    is_t5 = bare(embedding) == _T5_EMBEDDING
+    if is_t5 and ((tied and parted) or (adapted | copied) & {_T5_EMBEDDING, *_T5_COPIES}):
+        raise WeightmillError(
+            f"The adapter trains one use of {embedding} apart from the others, and this "
+            "architecture has one embedding for them all. Train it without the embedding and the "
+            "head in target_modules and modules_to_save."
+        )
     rows = next((tensor.rows for tensor in saved.values()), None)
-    tied = bool(declared)
+    if rows is None and (last := max(trained.get(bare(embedding), [0]))) >= tensors[embedding].rows:
+        rows = last + 1
     alone = [name for name in (embedding, head) if [bare(name)] == list(saved)]
-    shared = alone[0] if alone and tied and not copied else None
-    return Ends(embedding, head, tied, tied and not parted, bool(factored), shared, rows)
+    shared = alone[0] if alone and tied and not copied & ends else None
+    copies = tuple(filter(None, map(names.find, _T5_COPIES))) if is_t5 else ()
+    return Ends(embedding, head, tied, tied and not parted, bool(factored), shared, rows, copies)
+
+
+def _head_name(embedding: str, config: Mapping[str, Any]) -> str:
+    if config.get("model_type") == "whisper":
+        return "proj_out.weight"
+    if embedding.endswith("embed_in.weight"):
+        return "embed_out.weight"
+    return "language_model." * embedding.startswith("language_model.") + "lm_head.weight"
+
+
+def _is_tied(config: Mapping[str, Any], has_head: bool) -> bool:
+    flags = (holder.get(key) for holder in (config, text_config(config)) for key in TIE_KEYS)
+    by_default = not has_head or config.get("model_type") in _TIED_BY_DEFAULT
+    return next((bool(flag) for flag in flags if flag is not None), by_default)

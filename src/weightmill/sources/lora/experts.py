@@ -4,73 +4,174 @@ PEFT stacks the factors too: expert e has rows e * rank to (e + 1) * rank of A, 
 B that is e more than a multiple of the number of experts. A checkpoint may hold the experts apart.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from weightmill.dtypes import FLOATS
+import numpy as np
+
+from weightmill.dtypes import FLOATS, NUMPY
 from weightmill.errors import WeightmillError
-from weightmill.sources.lora.config import MERGE_WITH_PEFT, LoraConfig
-from weightmill.sources.lora.tensors import BaseNames, Factors
+from weightmill.sources.lora.config import LoraConfig
+from weightmill.sources.lora.names import BaseNames
+from weightmill.sources.lora.tensors import Factors
 from weightmill.tensors.recipes.lora import every_nth_column, low_rank
-from weightmill.tensors.recipes.tensor import Tensor
-from weightmill.tensors.recipes.views import slice_rows, stack
+from weightmill.tensors.recipes.tensor import Tensor, constant
+from weightmill.tensors.recipes.views import concatenate, slice_rows, stack, transpose
 
 # Parameter -> Granite's name for it, and the spellings of the matrices whose rows it joins.
 _PARAMETERS = {
     "gate_up_proj": ("input_linear", (("gate_proj", "up_proj"), ("w1", "w3"))),
     "down_proj": ("output_linear", (("down_proj",), ("w2",))),
 }
-# Older releases may have saved the factors the other way round, which a square shape would hide.
+# Older releases saved the factors the other way round, which a square shape would hide.
 _CHECKED_PEFT = (0, 22)
+# They store experts (in, out), but a square matrix reaches PEFT as if it were (out, in).
+_UNDECLARED = ("llama4", "llama4_text", "qwen3_vl_moe")
+
+
+@dataclass(frozen=True)
+class _Experts:
+    """One parameter of a layer's experts, as the base stores it."""
+
+    stacked: str | None  # the name of the stack, if the checkpoint holds one
+    matrices: list[list[Tensor]]  # each expert's, whose rows follow each other
+    shape: tuple[int, int]  # of those together
+
+    def plus(self, products: Sequence[tuple[Tensor, Tensor]], scale: float) -> dict[str, Tensor]:
+        merged = []
+        for matrices, (left, right) in zip(self.matrices, products, strict=True):
+            first = 0
+            for matrix in matrices:
+                rows = slice_rows(left, first, first + matrix.rows)
+                merged.append(low_rank(matrix, rows, right, scale))
+                first += matrix.rows
+        if self.stacked:
+            return {self.stacked: replace(stack(merged), name=self.stacked)}
+        return {tensor.name: tensor for tensor in merged}
 
 
 def is_stacked(factors: Factors) -> bool:
     return factors.module.endswith(".experts")
 
 
+def is_switched(factors: Factors) -> bool:
+    """MLX's factors for one projection of all experts."""
+    return len(factors.b.shape) == 3 and factors.a.name.endswith(".lora_a")
+
+
 def merge_stacked(
-    tensors: Mapping[str, Tensor], names: BaseNames, factors: Factors, lora: LoraConfig
+    tensors: Mapping[str, Tensor],
+    names: BaseNames,
+    factors: Factors,
+    others: Sequence[Factors],
+    lora: LoraConfig,
+    config: Mapping[str, Any],
 ) -> dict[str, Tensor]:
     """The merged tensors. The adapter doesn't name the parameter, so its shapes must tell."""
-    a, b = factors.a, factors.b
-    for parameter in _PARAMETERS:
-        path = f"{factors.module}.{parameter}"
-        rank, scale = lora.rank_of(path), lora.scale_of(path)
-        fused, experts = _experts(tensors, names, factors.module, parameter)
-        count = len(experts)
-        if not experts or (a.shape, b.shape) != ((count * rank, a.cols), (b.rows, count * rank)):
+    module = factors.module
+    layer = _layer(tensors, names, module)
+    for parameter, experts in layer.items():
+        rank, count = lora.rank_of(f"{module}.{parameter}"), len(experts.matrices)
+        a, b = factors.a, factors.b
+        if (a.shape, b.shape) != ((count * rank, a.cols), (b.rows, count * rank)):
             continue
-        if not all(_fits(matrices, b.rows, a.cols) for matrices in experts):
+        flipped = _is_flipped(factors, experts)
+        if flipped is None and (b.rows, a.cols) == experts.shape:
+            flipped = _square_is_flipped(layer, factors, others, lora, config)
+        if flipped is None:
             continue
-        if b.rows == a.cols and lora.peft_version < _CHECKED_PEFT:
-            break
-        merged = []
-        for number, matrices in enumerate(experts):
-            right = slice_rows(a, number * rank, (number + 1) * rank)
-            left, first = every_nth_column(b, number, count), 0
-            for matrix in matrices:
-                rows = slice_rows(left, first, first + matrix.rows)
-                merged.append(low_rank(matrix, rows, right, scale))
-                first += matrix.rows
-        if fused:
-            return {fused: replace(stack(merged), name=fused)}
-        return {tensor.name: tensor for tensor in merged}
-    raise WeightmillError(
-        f"The adapter's factors for the stacked experts {factors.module}, {list(a.shape)} and "
-        f"{list(b.shape)}, fit neither gate_up_proj nor down_proj of the source as PEFT 0.22 "
-        f"lays them out. Check that the source is the adapter's base. {MERGE_WITH_PEFT}"
+        products = [
+            (every_nth_column(b, e, count), slice_rows(a, e * rank, (e + 1) * rank))
+            for e in range(count)
+        ]
+        if flipped:
+            products = [(transpose(right), transpose(left)) for left, right in products]
+        return experts.plus(products, lora.scale_of(f"{module}.{parameter}"))
+    raise _misfit(factors, lora)
+
+
+def merge_switched(
+    tensors: Mapping[str, Tensor], names: BaseNames, factors: Factors, lora: LoraConfig
+) -> dict[str, Tensor]:
+    block, _, projection = factors.module.rpartition(".switch_mlp.")
+    parameter = "down_proj" if projection == "down_proj" else "gate_up_proj"
+    experts = _layer(tensors, names, f"{block}.experts").get(parameter)
+    a, b, rank = factors.a, factors.b, lora.rank
+    count, height = b.shape[:2]
+    if (
+        experts is None
+        or projection not in ("gate_proj", "up_proj", "down_proj")
+        or (count, b.cols, a.rows) != (len(experts.matrices), rank, count * rank)
+        or experts.shape != (height * (1 if parameter == "down_proj" else 2), a.cols)
+    ):
+        raise _misfit(factors, lora)
+    nothing = constant(b.name, np.zeros((height, rank), NUMPY[b.dtype]))
+    products = []
+    for e in range(count):
+        left = slice_rows(b, e * height, (e + 1) * height)
+        if parameter != "down_proj":
+            left = concatenate([left, nothing] if projection == "gate_proj" else [nothing, left])
+        products.append((left, slice_rows(a, e * rank, (e + 1) * rank)))
+    return experts.plus(products, lora.scale_of(factors.module))
+
+
+def _is_flipped(factors: Factors, experts: _Experts) -> bool | None:
+    """Whether `B @ A` is the transpose of the stored matrix. None if both or neither fit."""
+    product = (factors.b.rows, factors.a.cols)
+    straight, flipped = product == experts.shape, product[::-1] == experts.shape
+    return None if straight == flipped else flipped
+
+
+def _square_is_flipped(
+    layer: Mapping[str, _Experts],
+    factors: Factors,
+    others: Sequence[Factors],
+    lora: LoraConfig,
+    config: Mapping[str, Any],
+) -> bool | None:
+    """The layer's other parameter is never square too, so any factors of its show the way."""
+    is_checked = lora.peft_version >= _CHECKED_PEFT
+    if is_checked and config.get("model_type") in _UNDECLARED:
+        return False
+    for other in others:
+        for experts in layer.values() if other.module == factors.module else ():
+            if (flipped := _is_flipped(other, experts)) is not None:
+                return flipped
+    if not is_checked or len(layer) < len(_PARAMETERS):
+        return None
+    inner, hidden = layer["down_proj"].shape
+    return layer["gate_up_proj"].shape == (hidden, 2 * inner)
+
+
+def _misfit(factors: Factors, lora: LoraConfig) -> WeightmillError:
+    return WeightmillError(
+        f"The adapter's factors for the stacked experts {factors.module}, {list(factors.a.shape)} "
+        f"and {list(factors.b.shape)}, fit neither gate_up_proj nor down_proj of the source, or "
+        "are square and of a PEFT before 0.22. Check that the source is the adapter's base. "
+        f"{lora.remedy}"
     )
 
 
-def _fits(matrices: list[Tensor], rows: int, cols: int) -> bool:
-    sound = all(m.dtype in FLOATS and m.shape[1:] == (cols,) for m in matrices)
-    return sound and sum(matrix.rows for matrix in matrices) == rows
+def _layer(tensors: Mapping[str, Tensor], names: BaseNames, module: str) -> dict[str, _Experts]:
+    if packed := names.find(f"{module}.down_proj_blocks"):
+        raise WeightmillError(
+            f"The adapter changes experts that the source holds as MXFP4, such as {packed}. Use a "
+            "source that transformers saved after loading it with Mxfp4Config(dequantize=True)."
+        )
+    layer = {}
+    for parameter in _PARAMETERS:
+        stacked, matrices = _stored(tensors, names, module, parameter)
+        shapes = {(sum(m.rows for m in expert), m.cols) for expert in matrices for m in expert}
+        sound = all(m.dtype in FLOATS and len(m.shape) == 2 for each in matrices for m in each)
+        if sound and len(shapes) == 1:
+            layer[parameter] = _Experts(stacked, matrices, shapes.pop())
+    return layer
 
 
-def _experts(
+def _stored(
     tensors: Mapping[str, Tensor], names: BaseNames, module: str, parameter: str
 ) -> tuple[str | None, list[list[Tensor]]]:
-    """The name of the stack if the checkpoint holds one, and each expert's matrices."""
     granite, spellings = _PARAMETERS[parameter]
     block = module.removesuffix(".experts")
     fused = names.find(f"{module}.{parameter}") or names.find(f"{block}.{granite}.weight")
