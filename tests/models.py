@@ -1,5 +1,6 @@
 """Small seeded models of every family, and what transformers computes from them."""
 
+import copy
 import functools
 import json
 from pathlib import Path
@@ -64,38 +65,53 @@ FAMILIES = tuple(CONFIGS)
 TOKENS = 320
 
 
-def tiny_model(family: str, folder: Path, *, seed: int = 0, **config) -> Path:
-    """Save a float32 model with a byte-level tokenizer of 320 tokens, of which 0 ends a text."""
-    import torch
+def tiny_model(
+    family: str, folder: Path, *, seed=0, spread=0.15, auto="AutoModelForCausalLM", **config
+) -> Path:
+    """Save a float32 model with a byte-level tokenizer of 320 tokens, of which 0 ends a text.
+
+    A family that is not in CONFIGS has its sizes in `config`.
+    """
     from safetensors.torch import save_file
 
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"vocab_size": TOKENS, **CONFIGS[family], **config}
+    config = {"vocab_size": TOKENS, **CONFIGS.get(family, {}), **config}
     if family == NATIVE:
         model = _native(config)
     else:
-        from transformers import AutoConfig, AutoModelForCausalLM
+        import transformers
 
-        config = {"bos_token_id": 0, "eos_token_id": 0, **config}
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
-    generator = torch.Generator().manual_seed(seed)
-    # The usual initial norms and biases, all ones and zeros, would hide a misplaced one.
-    for name, parameter in model.named_parameters():
-        values = torch.randn(parameter.shape, generator=generator) * 0.15
-        parameter.data.copy_(values + (parameter.ndim == 1 and not name.endswith("bias")))
+        config = {"bos_token_id": 0, "eos_token_id": 0, **copy.deepcopy(config)}
+        settings = transformers.AutoConfig.for_model(family, **config)
+        model = getattr(transformers, auto).from_config(settings)
+    randomise(model, seed, spread)
     if family == NATIVE:
         save_file({n: p.data for n, p in model.named_parameters()}, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps({"model_type": NATIVE, **config}))
     else:
         model.save_pretrained(folder)
     style = "qwen" if family.startswith("qwen") else NATIVE if family == NATIVE else "gpt2"
+    return add_tokenizer(folder, style)
+
+
+def randomise(model, seed=0, spread=0.15):
+    """The usual initial norms and biases, all ones and zeros, would hide a misplaced one."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        values = torch.randn(parameter.shape, generator=generator) * spread
+        parameter.data.copy_(values + (parameter.ndim == 1 and not name.endswith("bias")))
+
+
+def add_tokenizer(folder: Path, style: str = "gpt2") -> Path:
     (folder / "tokenizer.json").write_bytes(_tokenizer(style))
     names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": END, "eos_token": END}
     (folder / "tokenizer_config.json").write_text(json.dumps(names))
     return folder
 
 
-def reference_logits(folder: Path, ids) -> np.ndarray:
+def reference_logits(folder: Path, ids, *, auto="AutoModelForCausalLM", **changes) -> np.ndarray:
     """Float32 logits at every position: from transformers, or from torch for a native model."""
     import torch
 
@@ -107,10 +123,10 @@ def reference_logits(folder: Path, ids) -> np.ndarray:
             model = _native(config)
             model.load_state_dict(load_file(Path(folder) / "model.safetensors"), strict=False)
             return _native_logits(model, config, torch.tensor(list(ids))).numpy()
-        from transformers import AutoModelForCausalLM
+        import transformers
 
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
+        model = getattr(transformers, auto).from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", **changes
         )
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 

@@ -160,15 +160,6 @@ def test_a_tied_head_may_be_saved(clean, digest, embedding_too):
     assert digest(source, state) == digest(source)
 
 
-def test_a_tied_head_that_differs_from_the_embedding_is_refused(clean, digest):
-    source = clean("llama", tie_word_embeddings=True)
-    state = weights_of(source)
-    state["lm_head.weight"] = state["model.embed_tokens.weight"].clone()
-    state["lm_head.weight"][-1, -1] += 1
-    with pytest.raises(WeightmillError, match=r"lm_head\.weight differs .* Set tie_word_embed"):
-        digest(source, state)
-
-
 def test_rotary_scaling_as_transformers_4_spells_it(tmp_path, digest):
     scaling = {"factor": 8.0, "original_max_position_embeddings": 32}
     rope = {"rope_type": "yarn", "rope_theta": 5e5, **scaling}

@@ -31,7 +31,7 @@ def test_absent_fields_have_transformers_defaults(family):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "phi3"}, '"phi3", which is not a supported .* qwen3_moe'),
+        ("llama", {"model_type": "phi"}, '"phi", which is not a supported .* qwen3_moe'),
         ("llama", {"model_type": None}, "has no model_type"),
         ("llama", {"hidden_size": "64"}, 'hidden_size is "64". It must be a whole number'),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers .* from 1 to 4096"),
@@ -40,8 +40,7 @@ def test_absent_fields_have_transformers_defaults(family):
         ("llama", {"hidden_act": "mish"}, 'hidden_act is "mish". It must be one of silu'),
         ("llama", {"rms_norm_eps": -1}, "rms_norm_eps is -1"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, '"dynamic" rotary scaling'),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, '"longrope" rotary scaling'),
+        ("llama", {"rope_scaling": {"type": "ntk", "factor": 2}}, '"ntk" rotary scaling'),
         ("llama", {"rope_scaling": {"factor": 2}}, "because a factor is given"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ("qwen2", {"rope_parameters": {"full_attention": {}}}, "differs by layer type"),

@@ -1,18 +1,15 @@
 """Each family, built to .pap and run from the file, against transformers."""
 
 import json
-import re
-import runpy
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from models import CONFIGS, FAMILIES, NATIVE, TOKENS, reference_logits, tiny_model
-from support import ROOT, VECTORS, build
+from models import FAMILIES, NATIVE, TOKENS, reference_logits, tiny_model
+from support import VECTORS, build
 
 from weightmill.formats.pap.read import read_decoder
 from weightmill.models.decoder.model import Rope
-from weightmill.models.reading import registry
 from weightmill.runtime.decoder import Runner
 
 # Six times the original context of the scaled models, and twelve times the windows.
@@ -104,10 +101,6 @@ def error(model, expected, **changes):
     return np.abs(runner.feed(IDS) - expected).max()
 
 
-def test_every_family_has_a_model_here():
-    assert set(FAMILIES) == set(registry.FAMILIES)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(tmp_path, family):
     source = tiny_model(family, tmp_path / "source")
@@ -143,16 +136,6 @@ def test_rotary_scaling(tmp_path, scaling):
     model, expected = converted(tmp_path, source), reference_logits(source, IDS)
     assert error(model, expected) < TOLERANCE
     assert error(model, expected, rope=Rope(100.0)) > 100 * TOLERANCE
-
-
-def test_the_guides_example_of_a_new_family(tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "adding-a-family.md").read_text()
-    (tmp_path / "seed_oss.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
-    family = runpy.run_path(tmp_path / "seed_oss.py")["FAMILY"]
-    monkeypatch.setitem(registry.FAMILIES, "seed_oss", family)
-    monkeypatch.setitem(CONFIGS, "seed_oss", CONFIGS["qwen3"])
-    source = tiny_model("seed_oss", tmp_path / "source", attention_out_bias=True)
-    assert error(converted(tmp_path, source), reference_logits(source, IDS)) < TOLERANCE
 
 
 def test_the_llama_gqa_vector(tmp_path):

@@ -2,6 +2,7 @@
 
 from weightmill.models.decoder.anatomy import ATTENTION
 from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.gguf.names import ALL_BIASES, QKV, Architecture
 from weightmill.models.reading.family import ACTIVATIONS, Family, Names, Saved
 from weightmill.models.reading.fields import MOST_LAYERS, Fields
 
@@ -34,24 +35,22 @@ NAMES: Names = {
 
 
 def read_config(fields: Fields) -> DecoderConfig:
-    def spelled(own: str, llamas: str) -> str:
-        return llamas if fields.given(llamas) else own
-
+    fields.known("n_ctx", "reorder_and_upcast_attn")
     for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
         if fields.flag(key):
             fields.unsupported(f"{key} is not supported. Plain GPT-2 attention is.")
-    d_model = fields.size(spelled("n_embd", "hidden_size"))
-    n_head = fields.size(spelled("n_head", "num_attention_heads"))
+    d_model = fields.size(fields.spelled("hidden_size", "n_embd"))
+    n_head = fields.size(fields.spelled("num_attention_heads", "n_head"))
     return DecoderConfig(
         family="gpt2",
         vocab_size=fields.size("vocab_size"),
-        n_layer=fields.size(spelled("n_layer", "num_hidden_layers"), most=MOST_LAYERS),
+        n_layer=fields.size(fields.spelled("num_hidden_layers", "n_layer"), most=MOST_LAYERS),
         d_model=d_model,
         n_head=n_head,
         n_kv_head=n_head,
         head_dim=d_model // n_head,
         d_ff=fields.size("n_inner") if fields.given("n_inner") else 4 * d_model,
-        max_seq_len=fields.size(spelled("n_positions", "max_position_embeddings")),
+        max_seq_len=fields.size(fields.spelled("max_position_embeddings", "n_positions")),
         norm="layer",
         norm_eps=fields.number("layer_norm_epsilon", zero=True),
         activation=fields.choice("activation_function", ACTIVATIONS),
@@ -63,7 +62,20 @@ def read_config(fields: Fields) -> DecoderConfig:
     )
 
 
+ARCHITECTURE = Architecture(
+    "gpt2",
+    ALL_BIASES | {"norm1", "norm2", "norm_final"},
+    activation="gelu_tanh",
+    any_head_size=False,
+    fused=(QKV,),
+)
 # The two buffers are the causal mask and its fill value.
 FAMILY = Family(
-    "GPT-2", read_config, DEFAULTS, NAMES, "transformer.", ("attn.bias", "attn.masked_bias")
+    "GPT-2",
+    read_config,
+    DEFAULTS,
+    NAMES,
+    "transformer.",
+    ("attn.bias", "attn.masked_bias"),
+    architecture=ARCHITECTURE,
 )

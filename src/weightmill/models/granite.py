@@ -18,4 +18,5 @@ def read_config(fields: Fields) -> DecoderConfig:
     )
 
 
-FAMILY = Family("Granite", read_config, llama.DEFAULTS, llama.NAMES)
+ARCHITECTURE = replace(llama.ARCHITECTURE, name="granite", multipliers=True)
+FAMILY = Family("Granite", read_config, llama.DEFAULTS, llama.NAMES, architecture=ARCHITECTURE)

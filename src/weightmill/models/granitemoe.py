@@ -31,4 +31,5 @@ def read_config(fields: Fields) -> DecoderConfig:
     return replace(config, experts=experts, biases=biases)
 
 
-FAMILY = Family("GraniteMoE", read_config, DEFAULTS, NAMES)
+ARCHITECTURE = replace(granite.ARCHITECTURE, name="granitemoe")
+FAMILY = Family("GraniteMoE", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE)

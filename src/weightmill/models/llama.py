@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from weightmill.models.decoder.anatomy import ATTENTION, FEED_FORWARD
 from weightmill.models.decoder.model import DecoderConfig
 from weightmill.models.decoder.rope import read_rope
+from weightmill.models.gguf.names import ALL_BIASES, Architecture
 from weightmill.models.reading.family import ACTIVATIONS, Family, Names
 from weightmill.models.reading.fields import MOST_LAYERS, MOST_POSITIONS, Fields
 
@@ -36,9 +38,11 @@ NAMES: Names = {
     "lm_head": "lm_head",
 }
 
+ARCHITECTURE = Architecture("llama", ALL_BIASES, adjacent_pairs=True, rope_factors=True)
 
-def read_base(fields: Fields) -> DecoderConfig:
-    """The model without biases, windows or experts."""
+
+def read_base(fields: Fields, **rope: Any) -> DecoderConfig:
+    """The model without biases, windows or experts. `rope` has the options of `read_rope`."""
     d_model, n_head = fields.size("hidden_size"), fields.size("num_attention_heads")
     max_seq_len = fields.size("max_position_embeddings", most=MOST_POSITIONS)
     return DecoderConfig(
@@ -56,7 +60,7 @@ def read_base(fields: Fields) -> DecoderConfig:
         activation=fields.choice("hidden_act", ACTIVATIONS),
         gated=True,
         tied=fields.flag("tie_word_embeddings"),
-        rope=read_rope(fields, max_seq_len),
+        rope=read_rope(fields, max_seq_len, **rope),
     )
 
 
@@ -70,13 +74,9 @@ def sliding_window(fields: Fields) -> int:
 
 def sliding_layers(fields: Fields, otherwise: Sequence[bool]) -> Sequence[bool]:
     """For each layer, whether it has the window: by layer_types, where the config lists them."""
-    types, known = fields.get("layer_types"), ("full_attention", "sliding_attention")
-    if types is None:
-        return otherwise
-    if isinstance(types, list) and len(types) == len(otherwise) and all(t in known for t in types):
-        return [kind == "sliding_attention" for kind in types]
-    fields.refuse("layer_types", f"{' or '.join(known)} for each of {len(otherwise)} layers")
-    return otherwise
+    kinds = ("full_attention", "sliding_attention")
+    types = fields.choices("layer_types", kinds, [kinds[slides] for slides in otherwise])
+    return [kind == "sliding_attention" for kind in types]
 
 
 def read_config(fields: Fields) -> DecoderConfig:
@@ -84,4 +84,4 @@ def read_config(fields: Fields) -> DecoderConfig:
     return replace(read_base(fields), biases=biases)
 
 
-FAMILY = Family("Llama", read_config, DEFAULTS, NAMES)
+FAMILY = Family("Llama", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE)

@@ -23,4 +23,4 @@ def read_config(fields: Fields) -> DecoderConfig:
     return replace(config, sliding_windows=tuple(window * slides for slides in sliding))
 
 
-FAMILY = Family("Mistral", read_config, DEFAULTS, llama.NAMES)
+FAMILY = Family("Mistral", read_config, DEFAULTS, llama.NAMES, architecture=llama.ARCHITECTURE)

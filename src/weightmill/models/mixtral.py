@@ -27,7 +27,7 @@ NAMES = either(
 
 
 def read_experts(fields: Fields, config: DecoderConfig) -> Experts:
-    count = "num_experts" if fields.given("num_experts") else "num_local_experts"
+    count = fields.spelled("num_experts", "num_local_experts")
     return Experts(
         count=fields.size(count, most=MOST_EXPERTS),
         top_k=fields.size("num_experts_per_tok", most=MOST_EXPERTS),
@@ -43,4 +43,4 @@ def read_config(fields: Fields) -> DecoderConfig:
     return replace(config, experts=read_experts(fields, config), sliding_windows=windows)
 
 
-FAMILY = Family("Mixtral", read_config, DEFAULTS, NAMES)
+FAMILY = Family("Mixtral", read_config, DEFAULTS, NAMES, architecture=llama.ARCHITECTURE)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from weightmill.models import llama
 from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.family import Family
 from weightmill.models.reading.fields import Fields
 
@@ -35,4 +36,5 @@ def read_config(fields: Fields) -> DecoderConfig:
     return replace(config, biases=QKV, sliding_windows=sliding_windows(fields, config.n_layer))
 
 
-FAMILY = Family("Qwen2", read_config, DEFAULTS, llama.NAMES)
+ARCHITECTURE = Architecture("qwen2", frozenset(QKV), any_head_size=False)
+FAMILY = Family("Qwen2", read_config, DEFAULTS, llama.NAMES, architecture=ARCHITECTURE)

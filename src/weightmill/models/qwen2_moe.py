@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from weightmill.models import llama, qwen2
 from weightmill.models.decoder.model import DecoderConfig, Experts
+from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.family import Family, Names, expert_names
 from weightmill.models.reading.fields import MOST_EXPERTS, MOST_LAYERS, Fields
 
@@ -66,4 +67,12 @@ def read_config(fields: Fields) -> DecoderConfig:
     )
 
 
-FAMILY = Family("Qwen2-MoE", read_config, DEFAULTS, NAMES)
+ARCHITECTURE = Architecture(
+    "qwen2moe",
+    frozenset(qwen2.QKV),
+    renormalises=False,
+    own_expert_width=True,
+    any_head_size=False,
+    head="always",
+)
+FAMILY = Family("Qwen2-MoE", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE)

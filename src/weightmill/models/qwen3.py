@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from weightmill.models import llama, qwen2
 from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.family import Family, Names
 from weightmill.models.reading.fields import Fields
 
@@ -26,4 +27,5 @@ def read_config(fields: Fields) -> DecoderConfig:
     )
 
 
-FAMILY = Family("Qwen3", read_config, DEFAULTS, NAMES)
+ARCHITECTURE = Architecture("qwen3")
+FAMILY = Family("Qwen3", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from weightmill.models import llama, qwen2, qwen2_moe, qwen3
 from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.family import Family
 from weightmill.models.reading.fields import Fields
 
@@ -21,7 +22,7 @@ DEFAULTS = {
 def read_config(fields: Fields) -> DecoderConfig:
     config = llama.read_base(fields)
     # transformers 5 saves num_experts under Mixtral's name for it.
-    count = "num_local_experts" if fields.given("num_local_experts") else "num_experts"
+    count = fields.spelled("num_local_experts", "num_experts")
     return replace(
         config,
         qk_norm=True,
@@ -31,4 +32,11 @@ def read_config(fields: Fields) -> DecoderConfig:
     )
 
 
-FAMILY = Family("Qwen3-MoE", read_config, DEFAULTS, {**qwen3.NAMES, **qwen2_moe.ROUTED})
+ARCHITECTURE = Architecture("qwen3moe", own_expert_width=True)
+FAMILY = Family(
+    "Qwen3-MoE",
+    read_config,
+    DEFAULTS,
+    {**qwen3.NAMES, **qwen2_moe.ROUTED},
+    architecture=ARCHITECTURE,
+)

@@ -1,40 +1,87 @@
 """A checkpoint as llama.cpp wants it."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 from gguf import GGUFWriter, Keys
 
 from weightmill.errors import WrongTarget
-from weightmill.formats.gguf.config import add_config, differences, rope_factors
 from weightmill.formats.gguf.model import GgufModel, Placed
-from weightmill.formats.gguf.names import BY_FAMILY, ROPE_FACTORS, Architecture
-from weightmill.formats.gguf.tensors import placed_tensors
 from weightmill.formats.gguf.tokenizer import tokenizer_fields
 from weightmill.formats.inputs import Sources
-from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.decoder.gather import gather
+from weightmill.models.decoder.model import Decoder
+from weightmill.models.gguf.draft import Draft
+from weightmill.models.gguf.names import Architecture
+from weightmill.models.gguf.tensors import place_decoder
+from weightmill.models.reading.context import fit_context
+from weightmill.models.reading.family import Family
+from weightmill.models.reading.registry import FAMILIES, load_family, open_model
+from weightmill.models.reading.task import task_of
+from weightmill.models.reading.weights import Weights
 from weightmill.settings import Settings
-from weightmill.tensors.recipes.tensor import constant
+from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
+from weightmill.sources.tokenizers.vocabulary import Vocabulary
+from weightmill.tensors.recipes.tensor import Tensor
 
 
 def gguf_model(sources: Sources, settings: Settings) -> GgufModel:
-    model = sources.decoder()
-    architecture = _architecture(model.config)
-    tensors = placed_tensors(model, architecture)
-    if (factors := rope_factors(model.config)) is not None:
-        tensors.insert(0, Placed(ROPE_FACTORS, factors.shape, (constant(ROPE_FACTORS, factors),)))
-    writer = GGUFWriter(None, architecture.name)
-    add_config(writer, model.config, architecture)
-    fields = writer.kv_data[0]
+    file, vocabulary = drafted(sources, settings)
+    fields = file.writer.kv_data[0]
     del fields[Keys.General.ARCHITECTURE]
-    tokenizer = tokenizer_fields(model.vocabulary, settings.gguf_pre_tokenizer)
-    return GgufModel(architecture.name, fields, tokenizer, tensors, model.checks)
+    tokenizer = dict(tokenizer_fields(vocabulary, settings.gguf_pre_tokenizer))
+    tokenizer |= {key: fields.pop(key) for key in list(fields) if key.startswith("tokenizer.")}
+    tensors = [Placed(**vars(tensor)) for tensor in file.tensors.values()]
+    return GgufModel(file.writer.arch, fields, tokenizer, tensors, file.saved.checks)
 
 
-def _architecture(config: DecoderConfig) -> Architecture:
-    architecture = BY_FAMILY.get(config.family)
+def drafted(sources: Sources, settings: Settings) -> tuple[Draft, Vocabulary]:
+    """The fields and tensors that the source's family gives, and the source's tokenizer."""
+    try:
+        source = sources.source
+    except DamagedShards:
+        sources.decoder()  # raises it again, with the faults of the small files
+        raise
+    if source.pap is not None:
+        return _from_view(source, sources.decoder(), settings.task)
+    return draft_of(source, sources.weights(source), settings.context_length, settings.task)
+
+
+def draft_of(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, Tensor],
+    context_length: int | None = None,
+    task: str | None = None,
+) -> tuple[Draft, Vocabulary]:
+    """`tensors` are the checkpoint's, with FP8 widened and any adapter merged."""
+    model = open_model(checkpoint, tensors, context_length, task)
+    family, config = model.family, model.config
+    file = Draft(_writer(family), model.saved, model.task, context_length)
+    if isinstance(family.architecture, Architecture):
+        view = gather(config, model.saved, needs_head=model.task == "generate")
+        config, canonical = fit_context(*view, context_length)
+        place_decoder(file, config, canonical, family.architecture)
+    if family.place:
+        family.place(config, file)
+    return file, model.saved.finish(file.tensors["token_embd.weight"].shape[0])
+
+
+def _from_view(source: Checkpoint, model: Decoder, task: str | None) -> tuple[Draft, Vocabulary]:
+    name = model.config.family
+    family = load_family(name) if name in FAMILIES else None
+    if not isinstance(family, Family) or not isinstance(family.architecture, Architecture):
+        raise WrongTarget(f"llama.cpp has no graph for the {name} family.")
+    task = task_of(replace(family, tasks=("generate",)), source, task)
+    file = Draft(_writer(family), Weights(family, source, {}), task, None)
+    place_decoder(file, model.config, model.tensors, family.architecture)
+    if family.place:
+        family.place(model.config, file)
+    return file, model.vocabulary
+
+
+def _writer(family: Family[Any]) -> GGUFWriter:
+    architecture = family.architecture
     if architecture is None:
-        raise WrongTarget(f"llama.cpp has no graph for the {config.family} family.")
-    if found := list(differences(config, architecture)):
-        raise WrongTarget(
-            f"llama.cpp would compute something else than this model does. Its {architecture.name} "
-            f"graph cannot have {'; nor '.join(found)}."
-        )
-    return architecture
+        raise WrongTarget(f"llama.cpp has no graph for the {family.title} family.")
+    return GGUFWriter(None, architecture if isinstance(architecture, str) else architecture.name)

@@ -1,41 +1,40 @@
-"""Reading any GGUF file. Those of the architectures that we write get canonical names."""
+"""Reading any GGUF file. Those of the decoder view's architectures get canonical names."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import TENSOR_NAMES, Keys
+from gguf import Keys
 
 from weightmill.formats.contents import Contents, Entry, Weight
-from weightmill.formats.gguf.header import Header, TensorInfo, damaged, read_header
-from weightmill.formats.gguf.names import (
+from weightmill.formats.gguf.header import damaged, read_header
+from weightmill.formats.gguf.names import TABLES
+from weightmill.models.gguf.draft import Draft, Placed
+from weightmill.models.gguf.names import (
     AFTER_LAYERS,
     BEFORE_LAYERS,
-    BY_NAME,
     EXPERTS,
+    FUSED,
+    GATE_UP,
     IN_LAYER,
     QKV,
-    QKV_PARTS,
-    ROPE_FACTORS,
     Architecture,
     adjacent_pair_order,
 )
+from weightmill.models.reading.registry import FAMILIES, load_family
 from weightmill.sources.tokenizers.spelling import spell
 from weightmill.sources.tokenizers.vocabulary import TokenType
-from weightmill.tensors.recipes.ggml import decode_blocks
+from weightmill.tensors.recipes.ggml import Decoded, decode_blocks
 from weightmill.tensors.recipes.tensor import Tensor
-from weightmill.tensors.recipes.views import reshape, slice_cols, slice_rows, take
+from weightmill.tensors.recipes.views import concatenate, reshape, split, take, unstack
 
 MOST_EXPERT_MATRICES = 1 << 18
 _LONGEST_ARRAY_SHOWN = 16
-_ROLES = {
-    TENSOR_NAMES[key]: role for role, key in (BEFORE_LAYERS | IN_LAYER | AFTER_LAYERS).items()
-}
 _NAME = re.compile(r"(?:blk\.([0-9]{1,6})\.)?(\w+)\.(weight|bias)")
-_HEAD_COUNTS = {"attn.wq": Keys.Attention.HEAD_COUNT, "attn.wk": Keys.Attention.HEAD_COUNT_KV}
 
 
 def read(path: Path) -> Contents:
@@ -44,7 +43,12 @@ def read(path: Path) -> Contents:
     stacked = sum(info.shape[0] for info in header.tensors if "_exps." in info.name)
     if stacked > MOST_EXPERT_MATRICES:
         raise damaged(path, f"it has more expert matrices than the limit of {MOST_EXPERT_MATRICES}")
-    architecture = BY_NAME.get(str(header.fields.get(Keys.General.ARCHITECTURE)))
+    architecture = str(header.fields.get(Keys.General.ARCHITECTURE))
+    encodings = {info.name: info.encoding for info in header.tensors}
+    tensors = {
+        info.name: decode_blocks(info.name, str(path), info.offset, info.shape, info.encoding)
+        for info in header.tensors
+    }
     return Contents(
         format="gguf",
         metadata={
@@ -53,10 +57,8 @@ def read(path: Path) -> Contents:
         },
         entries=tuple(Entry(i.name, i.encoding, i.shape, i.nbytes) for i in header.tensors),
         weights={
-            name: Weight(values, info.encoding)
-            for info in header.tensors
-            if info.name != ROPE_FACTORS  # A table computed from the configuration.
-            for name, values in _canonical(path, info, header, architecture)
+            name: Weight(values, encodings[own])
+            for own, name, values in canonical_weights(architecture, header.fields, tensors, path)
         },
         tokens=_tokens(path, header.fields),
     )
@@ -70,52 +72,82 @@ def _summary(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def canonical_weights(
+    architecture_name: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], path: Path
+) -> Iterator[tuple[str, str, Tensor]]:
+    """Each weight's name in the file, its name for comparing, and its values.
+
+    Only the architectures of the decoder view have canonical names. Others keep the file's.
+    """
+    architecture = _view_architectures().get(architecture_name)
+    heads = fields.get(Keys.Attention.HEAD_COUNT.format(arch=architecture_name))
+    kv_heads = fields.get(Keys.Attention.HEAD_COUNT_KV.format(arch=architecture_name), heads)
+    counts = [count if type(count) is int and count > 0 else 0 for count in (heads, kv_heads)]
+    for name, values in tensors.items():
+        if name in TABLES:
+            continue
+        found = _canonical(name, values, architecture, *counts) if architecture else {name: values}
+        if not found:
+            raise damaged(path, f"the shape {values.shape} of {name} does not fit the model")
+        yield from ((name, *item) for item in found.items())
+
+
+def weights_of(file: Draft) -> dict[str, Tensor]:
+    """What `read` finds in a file that holds this draft without loss, under the same names."""
+    fields = {key: field.value for key, field in file.writer.kv_data[0].items()}
+    tensors = {name: _joined(placed) for name, placed in file.tensors.items()}
+    found = canonical_weights(file.writer.arch, fields, tensors, file.saved.checkpoint.folder)
+    return {name: values for _, name, values in found}
+
+
+def _joined(placed: Placed) -> Tensor:
+    parts = placed.parts
+    if len(placed.shape) == 1 and len(parts) > 1:
+        parts = tuple(reshape(part, (part.size, 1)) for part in parts)
+    whole = parts[0] if len(parts) == 1 else concatenate(parts)
+    if placed.packed is None:
+        return reshape(whole, placed.shape)
+    rows = math.prod(placed.shape[:-1])
+    blocks: Any = reshape(whole, (rows, whole.size // rows))
+    return Decoded(whole.name, "F32", placed.shape, blocks, placed.packed)
+
+
+@cache
+def _view_architectures() -> dict[str, Architecture]:
+    found = (getattr(load_family(name), "architecture", None) for name in FAMILIES)
+    return {each.name: each for each in found if isinstance(each, Architecture)}
+
+
 def _canonical(
-    path: Path, info: TensorInfo, header: Header, architecture: Architecture | None
-) -> Iterator[tuple[str, Tensor]]:
-    values = decode_blocks(info.name, str(path), info.offset, info.shape, info.encoding)
-    match = _NAME.fullmatch(info.name)
+    name: str, values: Tensor, architecture: Architecture, heads: int, kv_heads: int
+) -> dict[str, Tensor]:
+    """Empty if the shape does not fit the tensor's role."""
+    match = _NAME.fullmatch(name)
     layer, stem, kind = match.groups() if match else (None, "", "")
-    role = _ROLES.get(stem if layer is None else "blk.{bid}." + stem)
-    if architecture is None or role is None:
-        yield info.name, values
-        return
-    name = ("" if layer is None else f"l{int(layer)}.") + "{}" + (".bias" if kind == "bias" else "")
-    misshapen = damaged(path, f"the shape {info.shape} of {info.name} does not fit the model")
-    length, axes = info.shape[0], len(info.shape)
+    table = BEFORE_LAYERS | AFTER_LAYERS if layer is None else IN_LAYER
+    roles = (role for role in table if role not in FUSED or role in architecture.fused)
+    role = next((role for role in roles if table[role] == stem), QKV if stem == "attn_qkv" else "")
+    if not role or (role == QKV and (layer is None or architecture.adjacent_pairs)):
+        return {name: values}
+    length, axes = values.shape[0], len(values.shape)
+    found = {role: values}
     if role.startswith(EXPERTS):
-        if axes != 3:
-            raise misshapen
-        rows = info.shape[1]
-        for expert in range(length):
-            matrix = slice_rows(values, expert * rows, (expert + 1) * rows)
-            yield name.format(role.format(expert)), matrix
-    elif role == QKV and not architecture.adjacent_pairs:
-        heads, kv_heads = (_heads(header, architecture, part) for part in QKV_PARTS[:2])
-        if axes > 2 or not heads or not kv_heads or length % (heads + 2 * kv_heads):
-            raise misshapen
-        head_dim, start = length // (heads + 2 * kv_heads), 0
-        for part, count in zip(QKV_PARTS, (heads, kv_heads, kv_heads), strict=True):
-            cut = slice_rows if axes == 2 else slice_cols
-            yield name.format(part), cut(values, start, start + count * head_dim)
-            start += count * head_dim
-    elif role in _HEAD_COUNTS and architecture.adjacent_pairs:
-        heads = _heads(header, architecture, role)
-        if axes > 2 or not heads or length % (2 * heads):
-            raise misshapen
-        order = np.argsort(adjacent_pair_order(heads, length // heads))
-        yield name.format(role), take(values, order)
+        found = {role.format(n): m for n, m in enumerate(unstack(values))} if axes == 3 else {}
+    elif role in FUSED:
+        shares = (1, 1) if role == GATE_UP else (heads, kv_heads, kv_heads)
+        if axes > 2 or not all(shares) or length % sum(shares):
+            return {}
+        parts = split(values, *(length // sum(shares) * share for share in shares))
+        found = dict(zip(FUSED[role], parts, strict=True))
+    elif role in ("attn.wq", "attn.wk") and architecture.adjacent_pairs:
+        count = heads if role == "attn.wq" else kv_heads
+        if axes > 2 or not count or length % (2 * count):
+            return {}
+        found = {role: take(values, np.argsort(adjacent_pair_order(count, length // count)))}
     elif role == "moe.shared.router":
-        yield name.format(role), reshape(values, (1, values.size))
-    else:
-        yield name.format(role), values
-
-
-def _heads(header: Header, architecture: Architecture, role: str) -> int:
-    """The number of heads of Q or K, or 0 if the header has none that makes sense."""
-    heads = header.fields.get(Keys.Attention.HEAD_COUNT.format(arch=architecture.name))
-    count = header.fields.get(_HEAD_COUNTS[role].format(arch=architecture.name), heads)
-    return count if type(count) is int and count > 0 else 0
+        found = {role: reshape(values, (1, values.size))}
+    before, after = "" if layer is None else f"l{int(layer)}.", ".bias" * (kind == "bias")
+    return {before + role + after: tensor for role, tensor in found.items()}
 
 
 def _tokens(path: Path, fields: Mapping[str, Any]) -> tuple[bytes, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError, WrongTarget
-from weightmill.models.decoder.model import Decoder, DecoderConfig
+from weightmill.models.decoder.model import Decoder, DecoderConfig, beyond
 from weightmill.models.decoder.rope import frequencies
 from weightmill.tensors.recipes.ncnn import RotaryTable
 from weightmill.tensors.recipes.tensor import Tensor
@@ -132,6 +132,7 @@ def check(model: Decoder) -> None:
 
 def _inexpressible(model: Decoder) -> Iterator[str]:
     config = model.config
+    yield from beyond(config)
     if config.experts is not None and any(config.experts.mask):
         yield "a mixture of experts"
     elif not _layers_are_alike(model):

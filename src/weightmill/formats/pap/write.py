@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from weightmill.errors import WeightmillError, warn
+from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.formats.inputs import Sources
 from weightmill.formats.pap.file import PapFile, parse
 from weightmill.formats.pap.header import (
@@ -31,7 +31,7 @@ from weightmill.formats.pap.tokenizer import (
     vocabulary_section,
 )
 from weightmill.layout import Export, Layout, Piece
-from weightmill.models.decoder.model import Decoder
+from weightmill.models.decoder.model import Decoder, beyond
 from weightmill.settings import Settings
 from weightmill.sources.tokenizers.spelling import token_bytes
 from weightmill.sources.tokenizers.vocabulary import TokenType
@@ -60,6 +60,8 @@ def describe(sources: Sources, settings: Settings) -> Layout:
 
 
 def choose_version(model: Decoder, asked: str) -> int:
+    if missing := beyond(model.config):
+        raise WrongTarget(f".pap has no place for what this model has: {'; '.join(missing)}.")
     if asked == "2":
         return 2
     misfits = [*model_misfits(model.config), *filter(None, [tokenizer_misfit(model.vocabulary)])]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.decoder.model import DecoderConfig, Rope
 
 # Experts over all layers. The largest published models have about 25,000.
 MOST_EXPERTS_IN_ALL = 1 << 17
@@ -57,12 +57,20 @@ def _layer(config: DecoderConfig, layer: int) -> Iterator[Slot]:
             shape = (d, width) if matrix == "w2" else (width, d)
             yield Slot(f"{stem}.{matrix}", f"{role}.{matrix}", shape, layer, expert)
 
-    yield slot("norm1", d)
+    def norms(role: str) -> Iterator[Slot]:
+        if config.pre_norms:
+            yield slot(role, d)
+        if config.post_norms:
+            yield slot(f"{role}_post", d)
+
+    yield from norms("norm1")
     yield from (slot("attn.wq", queries, d), slot("attn.wk", keys, d), slot("attn.wv", keys, d))
     if config.qk_norm:
-        yield from (slot("attn.q_norm", config.head_dim), slot("attn.k_norm", config.head_dim))
+        whole = config.qk_norm_across_heads
+        yield slot("attn.q_norm", queries if whole else config.head_dim)
+        yield slot("attn.k_norm", keys if whole else config.head_dim)
     yield slot("attn.wo", d, queries)
-    yield slot("norm2", d)
+    yield from norms("norm2")
     if experts is None or not experts.mask[layer]:
         yield from feed_forward("ffn", config.d_ff)
         return
@@ -74,6 +82,21 @@ def _layer(config: DecoderConfig, layer: int) -> Iterator[Slot]:
         yield from feed_forward("moe.shared", experts.d_shared)
 
 
+def rope_contradictions(rope: Rope, head_dim: int) -> Iterator[str]:
+    width = rope.width(head_dim)
+    if rope.fraction == 1 and width % 2:
+        yield f"rotary positions need an even head size, not {head_dim}"
+    elif width % 2 or not 0 < width <= head_dim:
+        yield f"{width} of a head's {head_dim} values cannot rotate in pairs"
+    if rope.theta <= 1:
+        yield f"the rotary theta is {rope.theta}, and must be above 1"
+    if rope.scaling == "llama3" and rope.low_freq_factor >= rope.high_freq_factor:
+        yield "high_freq_factor must be above low_freq_factor"
+    counts = {len(rope.short_factors), len(rope.long_factors)}
+    if rope.scaling == "longrope" and counts != {width // 2}:
+        yield f"short_factor and long_factor need {width // 2} numbers each"
+
+
 def contradictions(config: DecoderConfig) -> Iterator[str]:
     """What is impossible about values that are each in range."""
     experts, rope = config.experts, config.rope
@@ -83,12 +106,8 @@ def contradictions(config: DecoderConfig) -> Iterator[str]:
         yield f"the head size is {config.head_dim}, and must be from 1 to {MOST_HEAD_DIM}"
     if rope is None and config.n_head * config.head_dim != config.d_model:
         yield f"a width of {config.d_model} does not divide among {config.n_head} heads"
-    if rope and config.head_dim % 2:
-        yield f"rotary positions need an even head size, not {config.head_dim}"
-    if rope and rope.theta <= 1:
-        yield f"the rotary theta is {rope.theta}, and must be above 1"
-    if rope and rope.scaling == "llama3" and rope.low_freq_factor >= rope.high_freq_factor:
-        yield "high_freq_factor must be above low_freq_factor"
+    for each in filter(None, (rope, config.window_rope)):
+        yield from rope_contradictions(each, config.head_dim)
     sparse = sum(experts.mask) if experts else 0
     if sparse < config.n_layer and config.d_ff == 0:
         yield "dense layers need a feed-forward width above 0"

@@ -18,16 +18,20 @@ def _log(value: float) -> float:
     return float(EXACT.ln(Decimal(value)))
 
 
-def frequencies(rope: Rope, head_dim: int) -> Array:
-    """The angle that each of the head_dim / 2 pairs turns by per position, in float64.
+def frequencies(rope: Rope, head_dim: int, length: int = 0) -> Array:
+    """The angle that each pair turns by per position in a text of this length, in float64.
 
-    With YaRN, cos and sin are also multiplied by `rope.attention_factor`.
+    cos and sin are also multiplied by `rope.attention_factor`.
     """
+    head_dim = rope.width(head_dim)
     pairs = range(head_dim // 2)
     theta = Decimal(rope.theta)
     plain = np.array([float(EXACT.power(theta, EXACT.divide(-2 * i, head_dim))) for i in pairs])
     if rope.scaling == "none":
         return plain
+    if rope.scaling == "longrope":
+        is_long = length > rope.original_max_seq_len
+        return plain / np.array(rope.long_factors if is_long else rope.short_factors)
     if rope.scaling == "linear":
         slowed = np.ones_like(plain)
     elif rope.scaling == "llama3":
@@ -52,36 +56,72 @@ def _yarn_ramp(rope: Rope, head_dim: int) -> tuple[float, float]:
     return max(first, 0), min(last, head_dim - 1)
 
 
-def read_rope(fields: Fields, max_seq_len: int) -> Rope:
-    """Where transformers 4's and 5's spellings are both present, choose as transformers does."""
+def read_rope(
+    fields: Fields,
+    max_seq_len: int,
+    *,
+    partial: str | None = None,
+    layer_type: str | None = None,
+    theta: str = "rope_theta",
+) -> Rope:
+    """Where transformers 4's and 5's spellings are both present, choose as transformers does.
+
+    `theta` is transformers 4's key for the base, and `partial` its key for the part of a head that
+    rotates, in a family that has one. `layer_type` is for a family with parameters for
+    "full_attention" and for "sliding_attention"; transformers 4's scaling is the former's.
+    """
     key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    fields.known("rope_scaling", "rope_parameters", theta)
     scaling = fields.section(key)
-    rope = Rope((scaling if scaling.given("rope_theta") else fields).number("rope_theta"))
-    if any(part.number("partial_rotary_factor", 1.0) != 1.0 for part in (fields, scaling)):
+    if layer_type == "sliding_attention" or (layer_type and key == "rope_parameters"):
+        scaling = fields.section("rope_parameters").section(layer_type)
+    part = partial or "partial_rotary_factor"
+    fraction = fields.number(part, fields.defaults.get(part, 1))
+    rope = Rope(
+        scaling.number("rope_theta") if scaling.given("rope_theta") else fields.number(theta),
+        fraction=scaling.number("partial_rotary_factor", fraction),
+    )
+    if rope.fraction != 1 and not partial:
         fields.unsupported("partial_rotary_factor is not supported. Whole heads must rotate.")
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if any(isinstance(value, dict) for value in scaling.values.values()):
         fields.unsupported(f"{key} differs by layer type, which is not supported.")
     elif kind == "linear":
         return replace(rope, scaling="linear", factor=scaling.number("factor"))
-    elif kind in ("llama3", "yarn"):
+    elif isinstance(kind, str) and kind in _SCALED:
         name = "original_max_position_embeddings"
+        scaling.known(name)
         holder = fields if fields.given(name) else scaling
         rope = replace(
             rope, original_max_seq_len=holder.size(name, max_seq_len, most=MOST_POSITIONS)
         )
-        return _llama3(rope, scaling) if kind == "llama3" else _yarn(rope, scaling, max_seq_len)
+        return _SCALED[kind](rope, scaling, max_seq_len)
+    elif kind == "dynamic":
+        scaling.known("factor", "original_max_position_embeddings")
+        fields.warn(
+            f"dynamic rotary scaling is left out. It acts only beyond {max_seq_len} tokens, which "
+            "is the output's context."
+        )
     elif kind != "default":
         fields.unsupported(
-            f"{key} asks for {shown(kind)} rotary scaling. The supported kinds are linear, llama3 "
-            f"and yarn. Remove {key} to convert the model for its unscaled context."
+            f"{key} asks for {shown(kind)} rotary scaling. The supported kinds are linear, "
+            f"dynamic, llama3, yarn and longrope. Remove {key} to convert the model for its "
+            "unscaled context."
         )
     elif scaling.number("factor", 1.0) != 1.0:
         scaling.refuse("rope_type", "linear, llama3 or yarn, because a factor is given")
     return rope
 
 
-def _llama3(rope: Rope, scaling: Fields) -> Rope:
+def reach(rope: Rope | None, declared: int) -> int:
+    """The longest context that the scaling is for, where config.json may still have the old one."""
+    if rope is None or rope.scaling not in ("linear", "yarn"):
+        return declared
+    stretched = (rope.original_max_seq_len or declared) * rope.factor
+    return max(declared, int(min(stretched, MOST_POSITIONS)))
+
+
+def _llama3(rope: Rope, scaling: Fields, max_seq_len: int) -> Rope:
     return replace(
         rope,
         scaling="llama3",
@@ -108,3 +148,19 @@ def _yarn(rope: Rope, scaling: Fields, max_seq_len: int) -> Rope:
         truncate=scaling.flag("truncate", True),
         attention_factor=scaling.number("attention_factor", implied),
     )
+
+
+def _longrope(rope: Rope, scaling: Fields, max_seq_len: int) -> Rope:
+    original = max(rope.original_max_seq_len, 2)
+    factor = max(scaling.number("factor", max_seq_len / original), 1.0)
+    implied = math.sqrt(1 + _log(factor) / _log(original))
+    return replace(
+        rope,
+        scaling="longrope",
+        short_factors=scaling.numbers("short_factor"),
+        long_factors=scaling.numbers("long_factor"),
+        attention_factor=scaling.number("attention_factor", implied),
+    )
+
+
+_SCALED = {"llama3": _llama3, "yarn": _yarn, "longrope": _longrope}

@@ -1,11 +1,16 @@
-"""What a family's file declares: a config reader and a name table."""
+"""What a family's file declares: a config reader, and where its tensors come from and go."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.fields import Fields
+
+if TYPE_CHECKING:
+    from weightmill.models.gguf.draft import Draft
+
+Config = TypeVar("Config")
 
 ACTIVATIONS: Mapping[str, Literal["silu", "gelu_tanh", "gelu", "relu"]] = {
     "silu": "silu",
@@ -23,10 +28,12 @@ class Saved:
     """Where a checkpoint keeps a canonical tensor, when a plain name does not say it."""
 
     module: str
-    part: int = 0  # which of `parts` equal runs of outputs, in a fused matrix
+    part: int = 0  # which of `parts` runs of outputs, in a fused matrix
     parts: int = 1
     stacked: bool = False  # the experts lie along a first axis
     transposed: bool = False  # saved (in, out)
+    qkv: bool = False  # the runs are as long as Q, K and V, and otherwise equal
+    less_one: bool = False  # a norm that multiplies by 1 + w
 
 
 # By role (see anatomy.Slot), the module that holds the tensor, before ".weight" or ".bias". A tuple
@@ -35,13 +42,23 @@ Names = Mapping[str, str | Saved | tuple[str | Saved, ...]]
 
 
 @dataclass(frozen=True)
-class Family:
+class Family(Generic[Config]):
+    """A family with `names` offers the decoder view, and its config is a `DecoderConfig`.
+
+    An `Architecture` puts that view into a GGUF file, to which `place` may then add. Any other
+    family gives the architecture's name, and its `place` writes all the fields and tensors.
+    """
+
     title: str
-    read_config: Callable[[Fields], DecoderConfig]
+    read_config: Callable[[Fields], Config]
     defaults: Mapping[str, Any]  # what transformers takes an absent field to be
-    names: Names
+    names: Names = field(default_factory=dict)
     prefix: str = "model."  # checkpoints come with and without it
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights
+    architecture: Architecture | str | None = None  # llama.cpp's
+    place: Callable[[Config, "Draft"], None] | None = None
+    harmless: tuple[str, ...] = ()  # keys of config.json that do not change what it computes
+    tasks: tuple[str, ...] = ("generate",)  # the first is the default
 
 
 def expert_names(block: str, gate: str, up: str, down: str) -> Names:

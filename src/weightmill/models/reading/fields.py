@@ -1,7 +1,7 @@
 """Typed reading of a JSON configuration that reports every bad value at once."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from weightmill.errors import Problems, WrongTarget
@@ -26,7 +26,7 @@ class Fields:
     """A bad value is recorded in `problems` and read as a harmless one, so that reading goes on.
 
     An absent field has its value in `defaults`. A null one has the `fallback` of the call that
-    reads it, or else its default.
+    reads it, or else its default. The keys that are looked at are noted, for `unread`.
     """
 
     def __init__(
@@ -40,8 +40,37 @@ class Fields:
         self.values = {**self.defaults, **values}
         self.where = where
         self.problems = problems
+        self.warnings: list[str] = []  # for the caller to give, once the whole config is sound
+        self._seen = set(self.defaults)
+        self._sections: dict[str, Fields] = {}
+
+    def known(self, *keys: str) -> None:
+        """Take these keys as read, because they cannot change what this model computes."""
+        self._seen.update(keys)
+
+    def unread(self) -> Iterator[tuple[str, Any]]:
+        """The values that nothing has looked at, with dotted keys for those in sections."""
+        for key, value in self.values.items():
+            if key in self._sections:
+                yield from ((f"{key}.{k}", v) for k, v in self._sections[key].unread())
+            elif key not in self._seen and value is not None:
+                yield key, value
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(f"{self.where}: {message}")
+
+    def require(self, condition: object, contradiction: str) -> None:
+        """Refuse values that are each in range and cannot hold together."""
+        if not condition and not self.problems.found:  # or it may be due to a stand-in value
+            self.problems.add(f"{self.where}: {contradiction}. Correct the file.")
+
+    def spelled(self, *keys: str) -> str:
+        """The first of these spellings of one field that is given, or else the last."""
+        self.known(*keys)
+        return next(filter(self.given, keys), keys[-1])
 
     def given(self, key: str) -> bool:
+        self._seen.add(key)
         return self.values.get(key) is not None
 
     def get(self, key: str, fallback: Any = None) -> Any:
@@ -100,10 +129,33 @@ class Fields:
         self.refuse(key, f"a list of {amount}whole numbers from 0 to {most}")
         return (0,) * (count or 0)
 
+    def numbers(self, key: str) -> tuple[float, ...]:
+        value = self.get(key)
+        if isinstance(value, list) and all(
+            type(item) in (int, float) and LEAST_NUMBER <= item <= MOST_NUMBER for item in value
+        ):
+            return tuple(map(float, value))
+        self.refuse(key, "a list of numbers above 0")
+        return ()
+
+    def choices(self, key: str, options: Sequence[str], otherwise: Sequence[str]) -> Sequence[str]:
+        """One of the options for each layer, or `otherwise` if the key is absent."""
+        value = self.get(key)
+        if value is None:
+            return otherwise
+        count = len(otherwise)
+        if isinstance(value, list) and len(value) == count and all(v in options for v in value):
+            return tuple(value)
+        self.refuse(key, f"{' or '.join(options)} for each of {count} layers")
+        return otherwise
+
     def section(self, key: str) -> "Fields":
         """The fields of a nested object, which may be absent."""
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             self.refuse(key, "an object")
             value = {}
-        return Fields(value, f"{self.where}, {key}", self.problems)
+        if key not in self._sections:
+            self._sections[key] = Fields(value, f"{self.where}, {key}", self.problems)
+            self._sections[key].warnings = self.warnings
+        return self._sections[key]

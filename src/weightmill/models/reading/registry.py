@@ -1,55 +1,108 @@
-"""The door through which a checkpoint becomes a canonical model."""
+"""The door through which a checkpoint becomes a model of its family."""
 
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import import_module
+from typing import Any
 
 from weightmill import models
 from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.models.decoder.anatomy import contradictions
 from weightmill.models.decoder.gather import gather
 from weightmill.models.decoder.model import Decoder, DecoderConfig
-from weightmill.models.decoder.tying import Tie, settle_tie
+from weightmill.models.reading.context import with_context
 from weightmill.models.reading.family import Family
 from weightmill.models.reading.fields import Fields, shown
+from weightmill.models.reading.keys import note_unread
+from weightmill.models.reading.task import task_of
+from weightmill.models.reading.weights import Weights
+from weightmill.models.reading.wrapper import Wrapper
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.tensors.recipes.tensor import Tensor
 
 # Each file in models/ is named for its model_type, so a new family needs no line here. Families
-# only choose tensors and views, which recipes are keyed by, so no key needs their code.
-FAMILIES: Mapping[str, Family] = {
-    module.name: import_module(f"{models.__name__}.{module.name}").FAMILY
+# only choose tensors and steps, which recipes are keyed by, so no key needs their code.
+FAMILIES = tuple(
+    module.name
     for module in pkgutil.iter_modules(models.__path__)
     if not module.ispkg and module.name != "whisper"
-}
+)
+# The file for Mistral's own layout, which has params.json in place of config.json.
+CONSOLIDATED = "mistral_consolidated"
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
-    model_type = checkpoint.config.get("model_type")
-    if isinstance(model_type, str) and model_type in FAMILIES:
-        return FAMILIES[model_type]
+@dataclass(frozen=True)
+class Opened:
+    """A model whose config is sound, and whose tensors are still to be taken."""
+
+    family: Family[Any]
+    config: Any  # as the family reads it
+    saved: Weights
+    task: str
+
+
+def load_family(model_type: str) -> Family[Any] | Wrapper:
+    """`model_type` is one of `FAMILIES`. No other family's file is imported."""
+    family: Family[Any] | Wrapper = import_module(f"{models.__name__}.{model_type}").FAMILY
+    return family
+
+
+def family_of(checkpoint: Checkpoint) -> tuple[Family[Any], Mapping[str, Any], Wrapper | None]:
+    """The family of the language model, its part of the config, and what wraps it."""
+    config = checkpoint.config
+    is_consolidated = not config and "params.json" in checkpoint.companions
+    outer = _named(checkpoint, {"model_type": CONSOLIDATED} if is_consolidated else config)
+    if isinstance(outer, Family):
+        return outer, config, None
+    config = outer.config(checkpoint)
+    inner = _named(checkpoint, config)
+    if isinstance(inner, Wrapper):
+        raise WrongTarget(f"{checkpoint.label} nests a {inner.title} as its text model.")
+    return inner, config, outer
+
+
+def _named(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Family[Any] | Wrapper:
+    model_type = config.get("model_type")
+    if isinstance(model_type, str) and (name := model_type.replace("-", "_")) in FAMILIES:
+        return load_family(name)
     if model_type is not None:
         cause = f"has model_type {shown(model_type)}, which is not a supported language model"
-    elif checkpoint.config:
+    elif config:
         cause = "has no model_type in its config.json"
     else:
         cause = "has no config.json to say what model it is"
     raise WrongTarget(f"{checkpoint.label} {cause}. Supported: {', '.join(FAMILIES)}.")
 
 
-def read_config(checkpoint: Checkpoint) -> DecoderConfig:
-    family, problems = family_of(checkpoint), Problems()
-    where = f"config.json of {checkpoint.label}"
-    config = family.read_config(Fields(checkpoint.config, where, problems, family.defaults))
+def read_config(checkpoint: Checkpoint, context_length: int | None = None) -> Any:
+    """The config in its family's own class."""
+    (family, values, _), problems = family_of(checkpoint), Problems()
+    fields = Fields(values, f"config.json of {checkpoint.label}", problems, family.defaults)
+    config = family.read_config(fields)
+    if family.names and not fields.flag("is_causal", True):
+        config = replace(config, causal=False)
+    elif "generate" in family.tasks and not fields.flag("is_causal", True):
+        fields.unsupported(f"is_causal is false, and {family.title} is supported as causal only.")
+    fields.known("is_causal")
     problems.raise_if_any()
-    for contradiction in contradictions(config):
-        problems.add(f"{where}: {contradiction}. Correct the file.")
-    problems.raise_if_any()
-    # A window that spans the whole context is no window, and so bars no format.
-    windows = tuple(size if size < config.max_seq_len else 0 for size in config.sliding_windows)
+    if isinstance(config, DecoderConfig):
+        for contradiction in contradictions(config):
+            problems.add(f"{fields.where}: {contradiction}. Correct the file.")
+        problems.raise_if_any()
+        config = _without_idle_windows(config, max(config.max_seq_len, context_length or 0))
+    note_unread(fields, family.harmless)
+    for warning in dict.fromkeys(fields.warnings):
+        warn(warning)
+    return config
+
+
+def _without_idle_windows(config: DecoderConfig, context: int) -> DecoderConfig:
+    """A window that spans the whole context is no window, and so bars no format."""
+    if config.window_rope:  # The windows also say which layers have it.
+        return config
+    windows = tuple(size if size < context else 0 for size in config.sliding_windows)
     return replace(config, sliding_windows=windows if any(windows) else ())
 
 
@@ -62,34 +115,48 @@ def check_small_files(checkpoint: Checkpoint, problems: Problems) -> None:
             read_vocabulary(checkpoint, rows)
 
 
-def read_decoder(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Decoder:
+def open_model(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, Tensor],
+    context_length: int | None = None,
+    task: str | None = None,
+) -> Opened:
     """`tensors` are the checkpoint's, with FP8 widened and any adapter merged."""
-    family, problems = family_of(checkpoint), Problems()
+    family, _, wrapper = family_of(checkpoint)
     try:
-        config = read_config(checkpoint)
+        config = read_config(checkpoint, context_length)
     except WrongTarget:
         raise
     except WeightmillError:
-        check_small_files(checkpoint, problems)
+        check_small_files(checkpoint, problems := Problems())
         problems.raise_if_any()
         raise
-    tensors = _without_mtp(checkpoint, tensors)
-    tie = settle_tie(family, tensors, checkpoint.tensors) if config.tied else Tie(False, tensors)
-    config = replace(config, tied=tie.tied)
-    canonical = gather(family, config, tie.tensors, checkpoint.label, problems)
-    with problems.gathering():
-        vocabulary = read_vocabulary(checkpoint, config.vocab_size)
-    problems.raise_if_any()
-    return Decoder(config, canonical, vocabulary, tie.checks)
+    if wrapper:
+        tensors = wrapper.tensors(checkpoint, tensors)
+    saved = Weights(family, checkpoint, tensors, wrapper.prefixes if wrapper else ())
+    return Opened(family, config, saved, task_of(family, checkpoint, task))
 
 
-def _without_mtp(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    prefixes = mtp_prefixes(checkpoint.config, list(tensors))
-    warn_of_absent_mtp(checkpoint.config, prefixes)
-    if prefixes:
-        warn(
-            f"{checkpoint.label} has MTP layers ({', '.join(prefixes)}), which this format cannot "
-            "hold. They are left out; they serve speculative decoding only."
+def read_decoder(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, Tensor],
+    context_length: int | None = None,
+    task: str | None = None,
+) -> Decoder:
+    """The decoder view, for the formats that compute with it."""
+    family, _, _ = family_of(checkpoint)
+    if not family.names:
+        raise WrongTarget(
+            f"{checkpoint.label} is a {family.title} model, which this format has no "
+            "operations for."
         )
-        return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
-    return tensors
+    model = open_model(checkpoint, tensors, context_length, task)
+    if model.task != "generate":
+        raise WrongTarget(
+            f"The task of {checkpoint.label} is to {model.task}, and this format only generates "
+            "text. Set task=generate to convert it as a plain language model."
+        )
+    config, canonical = gather(model.config, model.saved)
+    vocabulary = model.saved.finish(config.vocab_size)
+    decoder = Decoder(config, canonical, vocabulary, tuple(model.saved.checks))
+    return with_context(decoder, context_length)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -80,6 +81,16 @@ class Taken(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
+class TakenColumns(Tensor):
+    source: Tensor
+    order: bytes  # int64 column numbers
+
+    def read(self, rows: range, cols: range) -> Array:
+        wanted = np.frombuffer(self.order, np.int64)[cols.start : cols.stop]
+        return np.take(self.source.read(rows, range(self.source.cols)), wanted, axis=1)
+
+
+@dataclass(frozen=True, eq=False)
 class Concatenated(Tensor):
     sources: tuple[Tensor, ...]
 
@@ -140,6 +151,31 @@ def take(tensor: Tensor, order: Sequence[int] | Array) -> Tensor:
     if len(tensor.shape) == 1:
         return reshape(take(reshape(tensor, (tensor.size, 1)), index), (len(index),))
     return Taken(tensor.name, tensor.dtype, (len(index), tensor.cols), tensor, index.tobytes())
+
+
+def take_cols(tensor: Tensor, order: Sequence[int] | Array) -> Tensor:
+    """`tensor[..., order]`."""
+    index = np.asarray(order, np.int64)
+    if np.array_equal(index, np.arange(tensor.cols)):
+        return tensor
+    shape = (*tensor.shape[:-1], len(index))
+    return TakenColumns(tensor.name, tensor.dtype, shape, tensor, index.tobytes())
+
+
+def permutation(shape: Sequence[int], axes: Sequence[int]) -> Array:
+    """The order, for `take` or `take_cols`, that views an axis as `shape` and transposes it."""
+    return np.arange(math.prod(shape)).reshape(shape).transpose(axes).reshape(-1)
+
+
+def split(tensor: Tensor, *sizes: int) -> list[Tensor]:
+    """Consecutive runs of a matrix's rows, or of a vector's values."""
+    cut = slice_cols if len(tensor.shape) == 1 else slice_rows
+    return [cut(tensor, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def unstack(tensor: Tensor) -> list[Tensor]:
+    """The matrices along the first of three axes."""
+    return split(tensor, *[tensor.shape[1]] * tensor.shape[0])
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:

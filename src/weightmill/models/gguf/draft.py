@@ -1,0 +1,128 @@
+"""The GGUF file that a family fills in: its fields, and its tensors before they have types."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NoReturn
+
+from weightmill.errors import WrongTarget
+from weightmill.models.decoder.model import Rope
+from weightmill.models.reading.context import choose_context
+from weightmill.models.reading.tying import is_tied
+from weightmill.models.reading.weights import Weights
+from weightmill.tensors.recipes.tensor import Tensor
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
+
+
+@dataclass(frozen=True)
+class Placed:
+    """One tensor of the file. Its parts are encoded one by one, so a fault names its expert."""
+
+    name: str
+    shape: tuple[int, ...]  # slowest axis first
+    parts: tuple[Tensor, ...]  # whose rows follow each other
+    always_f32: bool = False  # llama.cpp computes with it in no other type, as with every vector
+    packed: str | None = None  # ggml's type, if the parts are its finished bytes
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Shapes are torch's. A name in the file gets ".weight" unless it has an `ending` of its own.
+
+    A field under "tokenizer." replaces the one that the source's tokenizer gives.
+    """
+
+    writer: "GGUFWriter"  # for the fields only
+    saved: Weights
+    task: str
+    context_length: int | None  # the setting
+    tensors: dict[str, Placed] = field(default_factory=dict)  # in the order of the file
+    # What `within` puts before the names in the file and in the checkpoint.
+    file_prefix: str = ""
+    saved_prefix: str = ""
+
+    def within(self, file_prefix: str, saved_prefix: str) -> "Draft":
+        """The same file, for names that start alike, as with ("blk.3.", "layers.3.")."""
+        return replace(
+            self,
+            file_prefix=self.file_prefix + file_prefix,
+            saved_prefix=self.saved_prefix + saved_prefix,
+        )
+
+    def add_context(self, declared: int, rope: Rope | None = None) -> int:
+        """Write the context that the source and the setting give, and return it."""
+        context = choose_context(declared, self.context_length, rope)
+        self.writer.add_context_length(context)
+        return context
+
+    def refuse(self, *differences: str) -> NoReturn:
+        """Each completes "its graph cannot have"."""
+        raise WrongTarget(
+            "llama.cpp would compute something else than this model does. Its "
+            f"{self.writer.arch} graph cannot have {'; nor '.join(differences)}."
+        )
+
+    def take(self, name: str | tuple[str, ...], *shape: int, dtype: str | None = None) -> Tensor:
+        """The checkpoint's tensor of this whole name, or of any of these."""
+        names = (name,) if isinstance(name, str) else name
+        return self.saved.take(tuple(self.saved_prefix + n for n in names), *shape, dtype=dtype)
+
+    def put(
+        self,
+        name: str,
+        *parts: Tensor,
+        ending: str = ".weight",
+        f32: bool = False,
+        shape: tuple[int, ...] | None = None,
+        packed: str | None = None,
+    ) -> None:
+        """One tensor, or several joined along their first axis. `packed` bytes need a `shape`."""
+        name = self.file_prefix + name + ending
+        shape = shape or (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        self.tensors[name] = Placed(name, shape, parts, f32, packed)
+
+    def stack(
+        self, name: str, parts: Sequence[Tensor], *, ending: str = ".weight", f32: bool = False
+    ) -> None:
+        """Tensors of one shape along a new first axis, as experts are."""
+        self.put(name, *parts, ending=ending, f32=f32, shape=(len(parts), *parts[0].shape))
+
+    def copy(
+        self,
+        name: str,
+        module: str | tuple[str, ...],
+        *shape: int,
+        bias: bool = False,
+        f32: bool = False,
+        step: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    ) -> None:
+        """A module's weight, and its bias if it has one, each through `step`."""
+        modules = (module,) if isinstance(module, str) else module
+        for ending, size in ((".weight", shape), (".bias", shape[:1]))[: 1 + bias]:
+            tensor = self.take(tuple(each + ending for each in modules), *size)
+            self.put(name, step(tensor), ending=ending, f32=f32)
+
+    def experts(self, block: str, count: int, width: int, d_model: int) -> None:
+        """The routed experts under `block`, in any spelling, as ffn_gate_exps and the others."""
+        found = self.saved.experts(self.saved_prefix + block, count, width, d_model)
+        for name, matrices in zip(("gate", "up", "down"), found, strict=True):
+            self.stack(f"ffn_{name}_exps", matrices)
+
+    def ends(
+        self,
+        embedding: str,
+        head: str | tuple[str, ...],
+        rows: int,
+        width: int,
+        *,
+        tied: bool,
+        always: bool = False,
+    ) -> None:
+        """token_embd, and output unless it is tied. `always` is for a graph that cannot tie."""
+        heads = [f"{name}.weight" for name in ((head,) if isinstance(head, str) else head)]
+        found = next(filter(self.saved.has, heads), heads[0])
+        tied = tied and is_tied(self.saved, f"{embedding}.weight", found)
+        self.copy("token_embd", embedding, rows, width)
+        if always or not tied:
+            self.put("output", self.take(f"{embedding}.weight" if tied else found, rows, width))

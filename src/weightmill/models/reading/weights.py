@@ -1,0 +1,223 @@
+"""A checkpoint's tensors as a family takes them, with an account of every one."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from weightmill.dtypes import FLOATS
+from weightmill.errors import Problems, warn
+from weightmill.models.reading.family import Family, Saved, either, expert_names, spellings_of
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
+from weightmill.sources.tokenizers.load import read_vocabulary
+from weightmill.sources.tokenizers.vocabulary import Vocabulary
+from weightmill.tensors.recipes.arithmetic import add_one
+from weightmill.tensors.recipes.recipe import Recipe
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import reshape, slice_rows, split, transpose
+
+# Left by DistributedDataParallel and torch.compile, in any order.
+WRAPPERS = r"(?:module\.|_orig_mod\.)*"
+NUMBER = re.compile(r"\d+(?=\.)")
+MOST_NAMES_SHOWN = 8
+# A config that is not its checkpoint's can ask for millions of tensors.
+MOST_MISSING = 1 << 14
+
+_EXPERTS = either(
+    expert_names("", "gate_proj", "up_proj", "down_proj"),
+    expert_names("", "w1", "w3", "w2"),
+    {
+        "moe.exp.wg": Saved(".input_linear", 0, 2, stacked=True),
+        "moe.exp.w1": Saved(".input_linear", 1, 2, stacked=True),
+        "moe.exp.w2": Saved(".output_linear", stacked=True),
+    },
+)
+
+
+class Weights:
+    """Names are without the family's prefix. FP8 is widened, and any adapter is merged.
+
+    A tensor that is absent or unfit is noted and stood in for, so that `finish` reports them all.
+    """
+
+    def __init__(
+        self,
+        family: Family[Any],
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, Tensor],
+        prefixes: Sequence[str] = (),
+    ) -> None:
+        self.family, self.checkpoint, self._tensors = family, checkpoint, tensors
+        self.checks: list[Recipe] = []  # recipes of no bytes that refuse a source by its values
+        self.mtp = mtp_prefixes(checkpoint.config, tensors)  # as saved, of the layers present
+        starts = "|".join(map(re.escape, sorted((*prefixes, family.prefix), key=len, reverse=True)))
+        prefix = re.compile(f"^{WRAPPERS}(?:{starts})?{WRAPPERS}")
+        self._saved_as = {prefix.sub("", name): name for name in sorted(tensors)}
+        self._used: set[str] = set()
+        self._missing: list[Sequence[str]] = []
+        self._unfit: dict[str, list[str]] = {}
+        self._vocabulary: Vocabulary | None = None
+
+    def has(self, name: str) -> bool:
+        return name in self._saved_as
+
+    def peek(self, name: str) -> Tensor | None:
+        """The tensor, neither checked nor counted as used."""
+        return self._tensors[self._saved_as[name]] if self.has(name) else None
+
+    def ignore(self, *starts: str) -> None:
+        """Account for the tensors whose names start so, as ones that the model does not use."""
+        self._used.update(name for key, name in self._saved_as.items() if key.startswith(starts))
+
+    def alias(self, name: str, saved_name: str) -> None:
+        self._saved_as[name] = self._saved_as[saved_name]
+
+    def take(self, name: str | Sequence[str], *shape: int, dtype: str | None = None) -> Tensor:
+        """The tensor under the first of the names that exists. Any float, unless `dtype` says."""
+        names = (name,) if isinstance(name, str) else name
+        saved_name = next(filter(None, map(self._saved_as.get, names)), None)
+        if saved_name is None:
+            self._missing.append(names)
+            if len(self._missing) > MOST_MISSING:
+                self._report_missing(problems := Problems())
+                problems.raise_if_any()
+        else:
+            tensor, is_new = self._tensors[saved_name], saved_name not in self._used
+            self._used.add(saved_name)
+            if not (complaint := _unfit(tensor, shape, dtype)):
+                return tensor
+            if is_new:
+                self._unfit.setdefault(complaint, []).append(saved_name)
+        return Tensor(names[0], dtype or "F32", shape)
+
+    def cut(
+        self,
+        spellings: Iterable[tuple[Saved, str]],
+        shape: tuple[int, ...],
+        *,
+        ending: str = ".weight",
+        expert: int = 0,
+        experts: int = 1,
+        qkv: Sequence[int] = (),
+    ) -> Tensor:
+        """A tensor that may be saved fused, stacked or transposed, given each spelling's module."""
+        tried = []
+        for saved, name in _candidates(spellings, ending):
+            if name not in self._saved_as:
+                tried.append(name)
+                continue
+            sizes = qkv if saved.qkv else [shape[0]] * saved.parts
+            whole = (sum(sizes), *shape[1:])[:: -1 if saved.transposed else 1]
+            tensor = self.take(name, *((experts, *whole) if saved.stacked else whole))
+            if saved.transposed and len(shape) > 1:
+                tensor = transpose(tensor)
+            if saved.stacked:
+                start = expert * sum(sizes) + sum(sizes[: saved.part])
+                return reshape(slice_rows(tensor, start, start + shape[0]), shape)
+            if saved.parts > 1:
+                return split(tensor, *sizes)[saved.part]
+            return add_one(tensor) if saved.less_one else tensor
+        return self.take(tried, *shape)
+
+    def experts(self, block: str, count: int, width: int, d_model: int) -> list[list[Tensor]]:
+        """The gate, up and down matrices under `block`, each by expert, in any spelling."""
+        shapes = {"wg": (width, d_model), "w1": (width, d_model), "w2": (d_model, width)}
+        found = []
+        for matrix, shape in shapes.items():
+            table = spellings_of(_EXPERTS, f"moe.exp.{matrix}")
+            found.append(
+                [
+                    self.cut(
+                        ((saved, block + saved.module.format(expert=expert)) for saved in table),
+                        shape,
+                        expert=expert,
+                        experts=count,
+                    )
+                    for expert in range(count)
+                ]
+            )
+        return found
+
+    def vocabulary(self, rows: int) -> Vocabulary:
+        """The tokenizer, padded to the rows of the embedding."""
+        if self._vocabulary is None:
+            self._vocabulary = read_vocabulary(self.checkpoint, rows)
+        return self._vocabulary
+
+    def finish(self, rows: int) -> Vocabulary:
+        """Refuse what is missing, unfit or left over, together with the tokenizer's faults."""
+        label, problems = self.checkpoint.label, Problems()
+        self._report_missing(problems)
+        for complaint, names in self._unfit.items():
+            problems.add(f"{label}: {_listed(names)}: {complaint}")
+        left = [n for n in sorted(self._tensors) if n not in self._used and not self._is_buffer(n)]
+        if spare := [name for name in left if not name.startswith(self.mtp)]:
+            problems.add(
+                f"{label} holds {_listed(spare)}, which the {self.family.title} model in its "
+                "config.json has no place for. Correct config.json, or remove what the model does "
+                "not use."
+            )
+        with problems.gathering():
+            self.vocabulary(rows)
+        problems.raise_if_any()
+        warn_of_absent_mtp(self.checkpoint.config, self.mtp)
+        if dropped := [start for start in self.mtp if any(n.startswith(start) for n in left)]:
+            warn(
+                f"{label} has MTP layers ({', '.join(dropped)}), which this format cannot hold. "
+                "They are left out; they serve speculative decoding only."
+            )
+        return self.vocabulary(rows)
+
+    def _is_buffer(self, name: str) -> bool:
+        return any(name == end or name.endswith(f".{end}") for end in self.family.ignored)
+
+    def _report_missing(self, problems: Problems) -> None:
+        """Spelled as the checkpoint spells the same tensor of other layers, where it has one."""
+        if not self._missing:
+            return
+        prefixes = {
+            NUMBER.sub("", short): name.removesuffix(short)
+            for short, name in self._saved_as.items()
+            if name.endswith(short)
+        }
+        usual = max(prefixes.values(), key=len, default="")
+        names = []
+        for shorts in self._missing:
+            short = next((s for s in shorts if NUMBER.sub("", s) in prefixes), shorts[0])
+            outer = short.startswith("lm_head.")
+            names.append(prefixes.get(NUMBER.sub("", short), "" if outer else usual) + short)
+        problems.add(
+            f"{self.checkpoint.label} lacks {_listed(list(dict.fromkeys(names)))}. Its config.json "
+            f"describes a {self.family.title} model that needs each: check that the checkpoint is "
+            "complete and that config.json is its own."
+        )
+
+
+def _candidates(spellings: Iterable[tuple[Saved, str]], ending: str) -> Iterator[tuple[Saved, str]]:
+    for saved, module in spellings:
+        yield saved, module + ending
+        if saved.stacked:
+            # transformers keeps stacked experts as bare parameters.
+            yield saved, module
+
+
+def _unfit(tensor: Tensor, shape: tuple[int, ...], dtype: str | None) -> str | None:
+    if dtype is None and tensor.dtype not in FLOATS:
+        return (
+            f"the type is {tensor.dtype}, and weights must be floats or FP8 with scales. Convert "
+            "the checkpoint that this one was quantised from."
+        )
+    if dtype not in (None, tensor.dtype):
+        return f"the type is {tensor.dtype}, and must be {dtype}."
+    if tensor.shape != shape:
+        return (
+            f"the shape is {list(tensor.shape)}, and config.json implies {list(shape)}. Check that "
+            "config.json belongs to these weights."
+        )
+    return None
+
+
+def _listed(names: list[str]) -> str:
+    text = ", ".join(names[:MOST_NAMES_SHOWN])
+    more = len(names) - MOST_NAMES_SHOWN
+    return f"{text} and {more} more" if more > 0 else text

@@ -1,0 +1,149 @@
+"""The proof of each family: a small model of transformers' own class, judged by llama.cpp."""
+
+import functools
+import json
+import shutil
+import subprocess
+import warnings
+
+import numpy as np
+import pytest
+from family_rows import all_rows
+from gguf_files import tensors_of, write_gguf
+from models import FAMILIES
+from planting import failed, judge, statuses
+from safetensors.torch import load_file, save_file
+from support import build, require
+
+from weightmill.comparison.changes import compare
+from weightmill.comparison.summary import summarise
+from weightmill.models.reading import registry
+from weightmill.runtime import llama_cpp
+
+ROWS = all_rows()
+WHOLE = [name for name, row in ROWS.items() if not row.variant]
+BLOCK = 32
+
+
+@pytest.fixture(scope="module")
+def source_of(tmp_path_factory):
+    """Each row's checkpoint, which the tests share and must not change."""
+
+    @functools.cache
+    def make(name):
+        return ROWS[name].make(ROWS[name], tmp_path_factory.mktemp("family") / "source")
+
+    return make
+
+
+def error(row, source, path, **changes):
+    require(llama_cpp.EVALUATE)
+    ours, theirs = row.results(row, source, path, **changes)
+    return np.abs(ours - theirs).max() / theirs.std()
+
+
+def test_every_family_has_a_row():
+    proved = {*FAMILIES, *(row.model_type.replace("-", "_") for row in ROWS.values())}
+    assert proved >= set(registry.FAMILIES)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_llama_cpp_computes_what_transformers_does(source_of, name, capsys):
+    row, source = ROWS[name], source_of(name)
+    path = write_gguf(source, **row.settings)
+    assert "does not know" not in capsys.readouterr().err  # any key that transformers saves
+    assert error(row, source, path) < row.tolerance
+    for changes in row.shows:
+        assert error(row, source, path, **changes) > 5 * row.tolerance, changes
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_q4_k_m_has_the_tensors_of_llama_quantize(source_of, name, tmp_path):
+    row, source, theirs = ROWS[name], source_of(name), tmp_path / "theirs.gguf"
+    exact = write_gguf(source, **row.settings)
+    command = [require("llama-quantize"), exact, theirs, "q4_k_m", "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    ours = build(tmp_path, "model.gguf", source=source, dtype="q4_k_m", **row.settings)
+    expected, found = tensors_of(theirs), tensors_of(ours)
+    assert {n: t.tensor_type.name for n, t in found.items()} == {
+        n: t.tensor_type.name for n, t in expected.items()
+    }
+    assert [n for n in found if found[n].data.tobytes() != expected[n].data.tobytes()] == []
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_lora_gives_what_peft_merges(source_of, name, tmp_path):
+    import peft
+    import torch
+    import transformers
+
+    row, source = ROWS[name], source_of(name)
+    if not row.lora:
+        pytest.skip("PEFT has no adapter for this layout")
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        base = getattr(transformers, row.auto).from_pretrained(source, dtype=torch.float32)
+        model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **row.lora))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data += 0.05 * torch.randn_like(parameter)
+        model.save_pretrained(tmp_path / "adapter")
+        merged = shutil.copytree(source, tmp_path / "merged")
+        model.merge_and_unload().save_pretrained(merged)
+    ours = write_gguf(source, "adapted.gguf", adapter=tmp_path / "adapter", **row.settings)
+    plain, found = tensors_of(write_gguf(source, **row.settings)), tensors_of(ours)
+    expected = tensors_of(write_gguf(merged, **row.settings))
+    assert found.keys() == expected.keys()
+    for key, tensor in found.items():
+        np.testing.assert_allclose(tensor.data, expected[key].data, atol=1e-5, err_msg=key)
+    assert any(not np.array_equal(found[key].data, plain[key].data) for key in plain)
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_fp8_gives_what_its_widened_weights_give(source_of, name, tmp_path):
+    import torch
+
+    row, source = ROWS[name], source_of(name)
+    narrow, wide = (shutil.copytree(source, tmp_path / form) for form in ("fp8", "widened"))
+    (shard,) = source.glob("*.safetensors")
+    codes, values = load_file(shard), load_file(shard)
+    for key, weight in values.items():
+        in_layer = any(step.isdigit() for step in key.split(".")) and key.endswith(".weight")
+        if in_layer and weight.ndim == 2 and not any(size % BLOCK for size in weight.shape):
+            blocks = weight.unflatten(0, (-1, BLOCK)).unflatten(2, (-1, BLOCK))
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 440
+            rounded = (blocks / scales).to(torch.float8_e4m3fn)
+            codes[key], codes[f"{key}_scale_inv"] = rounded.view(weight.shape), scales[:, 0, :, 0]
+            values[key] = (rounded.float() * scales).view(weight.shape).to(torch.bfloat16)
+    assert len(codes) > len(values)
+    save_file(codes, narrow / shard.name)
+    save_file(values, wide / shard.name)
+    (config,) = (p for p in (narrow / "config.json", narrow / "params.json") if p.exists())
+    scheme = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": scheme}))
+    ours, theirs = (write_gguf(f, f"{f.name}.gguf", **row.settings) for f in (narrow, wide))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_inspect_and_diff(source_of, name, tmp_path):
+    row, source = ROWS[name], source_of(name)
+    exact = write_gguf(source, **row.settings)
+    rounded = write_gguf(source, "q8.gguf", dtype="q8", **row.settings)
+    assert summarise(str(exact), tmp_path, with_targets=False)["format"] == "gguf"
+    assert "model.gguf" in summarise(str(source), tmp_path, with_targets=True)["targets"]
+    same = compare(str(source), str(exact), tmp_path)
+    assert same["same"] or row.settings, same  # diff knows no settings
+    assert same["unchanged"] > 0
+    for first in (source, exact):
+        assert 0 < compare(str(first), str(rounded), tmp_path)["relative_change"] < 0.01
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_verification_passes(source_of, name, tmp_path):
+    require(llama_cpp.EVALUATE)
+    settings = {"source": source_of(name), "dtype": "f32", **ROWS[name].settings}
+    build(tmp_path, "model.gguf", **settings)
+    document = judge(tmp_path, "model.gguf", **settings)
+    assert not failed(document), document
+    assert "not run" not in statuses(document).values(), document
