@@ -31,7 +31,8 @@ def frequencies(rope: Rope, head_dim: int, length: int = 0) -> Array:
         return plain
     if rope.scaling == "longrope":
         is_long = length > rope.original_max_seq_len
-        return plain / np.array(rope.long_factors if is_long else rope.short_factors)
+        divided: Array = plain / np.array(rope.long_factors if is_long else rope.short_factors)
+        return divided
     if rope.scaling == "linear":
         slowed = np.ones_like(plain)
     elif rope.scaling == "llama3":
