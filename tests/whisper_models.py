@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-TEXT_TOKENS = 50_258
+TEXT_TOKENS = 50_257  # and one more in a multilingual model
 
 
 def tiny_whisper(folder: Path, dtype: str = "float32", **config) -> Path:
@@ -12,7 +12,7 @@ def tiny_whisper(folder: Path, dtype: str = "float32", **config) -> Path:
     from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
     d_model, rows = config.get("d_model", 64), config.get("vocab_size", 51_865)
-    count = min(TEXT_TOKENS, rows - 8)
+    count = min(TEXT_TOKENS + (rows >= 51_865), rows - 8)
     defaults = {
         "vocab_size": rows,
         "d_model": d_model,

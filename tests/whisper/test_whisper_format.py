@@ -28,7 +28,7 @@ OPENAI_FILTERS = {
     128: "2a5f9822897750e047c85dea37cc268d3be0ecfd23c28a5f10da129d99d05afe",
 }
 SENTENCE = "the weather is very good today and we are going home"
-SMALL = {"vocab_size": 300, "max_source_positions": 8, "max_target_positions": 8, "d_model": 32}
+SMALL = {"max_source_positions": 8, "max_target_positions": 10, "d_model": 32}
 
 
 @pytest.fixture(scope="module")
@@ -144,9 +144,12 @@ def test_the_reader_decodes_whisper_quantizes_files(tmp_path, source, kind):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "q8"])
-def test_fuzzed_files_parse_or_are_refused(tmp_path, dtype):
+def test_fuzzed_files_parse_or_are_refused(tmp_path, monkeypatch, dtype):
     # Few filters and tokens, so that the damage falls on tensors' headers too.
-    source = tiny_whisper(tmp_path / "source", **SMALL, num_mel_bins=1, encoder_layers=1)
+    monkeypatch.setattr("weightmill.formats.whisper.write.check", lambda model, dtype: None)
+    source = tiny_whisper(
+        tmp_path / "source", **SMALL, vocab_size=300, num_mel_bins=1, encoder_layers=1
+    )
     sample = build(tmp_path, TARGET, source=source, dtype=dtype)
     outcome = fuzz("weightmill.formats.whisper.read:read", sample, span=4096)
     assert outcome["parsed"] > 20 and outcome["refused"] > 20

@@ -15,7 +15,7 @@ from weightmill.formats.whisper import write as whisper
 from weightmill.formats.whisper.read import read
 
 TARGET = "ggml-model.bin"
-SMALL = {"vocab_size": 300, "max_source_positions": 8, "max_target_positions": 12, "d_model": 32}
+SMALL = {"max_source_positions": 8, "max_target_positions": 12, "d_model": 32}
 EMBEDDING = "model.decoder.embed_tokens.weight"
 
 
@@ -112,13 +112,19 @@ REFUSED = {
         )
     ),
     "neither vocab.json nor tokenizer.json": without("vocab.json", "tokenizer.json"),
-    "'<new>' has id 300": json_with("added_tokens.json", **{"<new>": 300}),
-    "'late' has id 299 where 292": json_with("vocab.json", late=299),
+    "'<new>' has id 51865": json_with("added_tokens.json", **{"<new>": 51_865}),
+    "'late' has id 50299 where 50258": json_with("vocab.json", late=50_299),
     "does not map tokens to ids": json_with("vocab.json", late="7"),
-    r"vocab.json is malformed": json_with("vocab.json", **{"\ud800": 292}),
+    r"vocab.json is malformed": json_with("vocab.json", **{"\ud800": 50_258}),
     "d_model is '32'": config_with(d_model="32"),
     "encoder_layers is 1000000000": config_with(encoder_layers=10**9),
     r"decoder_attention_heads \(5\) must divide": config_with(decoder_attention_heads=5),
+    "scaled for the encoder's 2": config_with(decoder_attention_heads=4),
+    "hop_length is 320": json_with("preprocessor_config.json", hop_length=320),
+    r"take <\|transcribe\|> to be 50359, where it is 50360": json_with(
+        "generation_config.json", task_to_id={"transcribe": 50_360}
+    ),
+    r"'<laugh>' \(51000\) for a timestamp": json_with("added_tokens.json", **{"<laugh>": 51_000}),
     "activation_function is relu": config_with(activation_function="relu"),
 }
 
@@ -201,8 +207,51 @@ def test_a_language_model_is_the_wrong_source(tmp_path):
         whisper.describe(Sources(settings), settings)
 
 
-@pytest.mark.parametrize(("rows", "warned"), [(51_863, True), (51_864, False), (51_867, True)])
-def test_an_unknown_vocabulary_size_is_warned_of(tmp_path, capfd, rows, warned):
-    source = tiny_whisper(tmp_path / "source", **(SMALL | {"vocab_size": rows}))
+@pytest.mark.parametrize(("rows", "warned"), [(51_863, True), (51_864, False)])
+def test_an_unknown_vocabulary_size_that_runs_is_warned_of(tmp_path, capfd, rows, warned):
+    source = tiny_whisper(tmp_path / "source", **SMALL, vocab_size=rows)
     build(tmp_path, TARGET, source=source)
-    assert ("number of languages" in capfd.readouterr().err) == warned
+    said = capfd.readouterr().err
+    assert ("number of languages" in said) == warned
+    assert "hears 0.16 s at a time" in said
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"vocab_size": 400}, "fewer than 50364"),
+        ({"vocab_size": 51_867}, "aborts above 51866"),
+        ({"decoder_layers": 55, "d_model": 4}, "decoder_layers is 55, over 54"),
+        ({"max_target_positions": 9}, "too few to decode"),
+    ],
+)
+def test_a_size_on_which_the_runtime_fails_is_refused(tmp_path, sizes, message):
+    source = tiny_whisper(tmp_path / "source", **(SMALL | sizes))
+    with pytest.raises(WrongTarget, match=message):
+        build(tmp_path, TARGET, source=source)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [(51_865, "to be 50359, where it is 50360"), (51_864, "to be 50258, where it is 50259")],
+)
+def test_the_ids_are_those_that_the_runtime_derives(tmp_path, rows, message):
+    source = tiny_whisper(tmp_path / "source", **SMALL, vocab_size=rows)
+    moved = {"<|transcribe|>": 50_360} if rows == 51_865 else {"<|en|>": 50_259}
+    json_with("added_tokens.json", **moved)(source)
+    with pytest.raises(WrongTarget, match=message):
+        build(tmp_path, TARGET, source=source)
+
+
+@pytest.mark.hub
+def test_one_added_token_does_not_pass_for_large_v3(tmp_path):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    processor = WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    processor.tokenizer.add_tokens(["<|xx|>"], special_tokens=True)
+    model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "tuned")
+    with pytest.raises(WrongTarget, match=r"translate\|> to be 50359, where it is 50358"):
+        build(tmp_path, TARGET, source=tmp_path / "tuned")

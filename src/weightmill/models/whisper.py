@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, WeightmillError, WrongTarget
@@ -42,6 +42,8 @@ class Whisper:
     tensors: Mapping[str, Tensor]  # in the order of `slots`
     tokens: tuple[bytes, ...]  # the text tokens; languages, tasks and timestamps follow them
     output: Tensor | None  # proj_out, where the checkpoint stores it beside the embedding
+    named_ids: tuple[tuple[str, int], ...]  # each token and id that any of the files pairs
+    front_end: Mapping[str, Any]  # the feature extractor's settings
 
 
 class Slot(NamedTuple):
@@ -134,12 +136,34 @@ def read_whisper(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Whisp
             f"{name} has no place in the Whisper model that config.json describes. Correct "
             "config.json, or remove the tensor if the model does not need it."
         )
-    tokens: tuple[bytes, ...] = ()
     with problems.gathering():
-        tokens = _read_tokens(checkpoint, config.vocab_size)
+        tokens, named_ids = _read_tokens(checkpoint, config.vocab_size)
     problems.raise_if_any()
     activation = str(checkpoint.config.get("activation_function") or "gelu")
-    return Whisper(config, activation, named, tokens, output)
+    named_ids += _generation_ids(checkpoint)
+    return Whisper(
+        config, activation, named, tokens, output, tuple(named_ids), _front_end(checkpoint)
+    )
+
+
+def _small_file(checkpoint: Checkpoint, name: str) -> Mapping[str, Any]:
+    return read_json(checkpoint.companions[name]) if name in checkpoint.companions else {}
+
+
+def _front_end(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    nested = _small_file(checkpoint, "processor_config.json").get("feature_extractor")
+    if isinstance(nested, dict):
+        return nested
+    return _small_file(checkpoint, "preprocessor_config.json")
+
+
+def _generation_ids(checkpoint: Checkpoint) -> list[tuple[str, int]]:
+    """What transformers prompts with, which tells even where the tokenizer lists no such token."""
+    generation = _small_file(checkpoint, "generation_config.json")
+    pairs = [("<|notimestamps|>", generation.get("no_timestamps_token_id"))]
+    if isinstance(tasks := generation.get("task_to_id"), dict):
+        pairs += [(f"<|{task}|>", id_) for task, id_ in tasks.items()]
+    return [(token, id_) for token, id_ in pairs if type(id_) is int]
 
 
 def _read_config(checkpoint: Checkpoint) -> WhisperConfig:
@@ -177,7 +201,10 @@ def _check(tensor: Tensor, shape: tuple[int, ...], problems: Problems) -> None:
         problems.add(f"{tensor.name} is {tensor.dtype}. Convert from the floating-point weights.")
 
 
-def _read_tokens(checkpoint: Checkpoint, rows: int) -> tuple[bytes, ...]:
+def _read_tokens(
+    checkpoint: Checkpoint, rows: int
+) -> tuple[tuple[bytes, ...], list[tuple[str, int]]]:
+    """The text tokens by id, and every token with its id."""
     files = checkpoint.companions
     whole = read_json(files["tokenizer.json"]) if "tokenizer.json" in files else None
     ids: object
@@ -215,4 +242,5 @@ def _read_tokens(checkpoint: Checkpoint, rows: int) -> tuple[bytes, ...]:
                 "count from 0, with no gap or repeat."
             )
     with well_formed(path):
-        return tuple(map(to_bytes, ordered))
+        tokens = tuple(map(to_bytes, ordered))
+    return tokens, [(str(token), id_) for token, id_ in claimed if isinstance(id_, int)]

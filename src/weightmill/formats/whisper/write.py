@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Sequence
 
-from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.formats.inputs import Sources
+from weightmill.formats.whisper.limits import check
 from weightmill.formats.whisper.mel import FREQUENCIES, mel_filters
 from weightmill.layout import Export, Layout
 from weightmill.models.whisper import (
@@ -16,7 +16,7 @@ from weightmill.models.whisper import (
 )
 from weightmill.settings import Settings
 from weightmill.tensors.recipes.floats import Floats
-from weightmill.tensors.recipes.ggml import BLOCK, Blocks
+from weightmill.tensors.recipes.ggml import Blocks
 from weightmill.tensors.recipes.recipe import Recipe
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.whisper import SameAsEmbedding, halved
@@ -38,8 +38,6 @@ HEADER_FIELDS = (
 FILE_TYPES = {"f32": 0, "f16": 1, "q8": 2007}
 TENSOR_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
 CONV_BIASES = ("encoder.conv1.bias", "encoder.conv2.bias")
-KNOWN_VOCAB_SIZES = (51_864, 51_865, 51_866)
-MOST_MEL_BINS = 4096
 
 
 def describe(sources: Sources, settings: Settings) -> Layout:
@@ -98,34 +96,3 @@ def encoded(tensor: Tensor, encoding: str) -> Recipe:
 
 def _ints(*values: int) -> bytes:
     return struct.pack(f"<{len(values)}i", *values)
-
-
-def check(model: Whisper, dtype: str) -> None:
-    """Refuse what the header cannot say, and the runtime therefore assumes."""
-    config = model.config
-    fixed = [
-        f"{key} is {size}, not 4 times d_model ({4 * config.d_model})"
-        for key in ("encoder_ffn_dim", "decoder_ffn_dim")
-        if (size := getattr(config, key)) != 4 * config.d_model
-    ]
-    if model.activation != "gelu" and not model.activation.startswith("gelu_"):
-        fixed.append(f"activation_function is {model.activation}, not gelu")
-    if config.num_mel_bins > MOST_MEL_BINS:
-        fixed.append(f"num_mel_bins is {config.num_mel_bins}, over {MOST_MEL_BINS}")
-    if fixed:
-        raise WrongTarget(f"whisper.cpp cannot run this model: {'; '.join(fixed)}.")
-    if dtype == "q8" and config.d_model % BLOCK:
-        raise WeightmillError(
-            f"dtype=q8 stores rows in blocks of {BLOCK}, and d_model is {config.d_model}. "
-            "Use dtype=f16."
-        )
-    if dtype == "f32":
-        warn(
-            "whisper.cpp 1.8.3 aborts on an f32 model when it runs on a CPU, where its "
-            "convolutions take only f16. Use dtype=f16 to transcribe."
-        )
-    if config.vocab_size not in KNOWN_VOCAB_SIZES:
-        warn(
-            f"vocab_size is {config.vocab_size}. whisper.cpp derives the number of languages and "
-            "the ids of the special tokens from it, and expects 51864, 51865 or 51866."
-        )
