@@ -8,7 +8,7 @@ from planting import edited, judge, verified
 from support import VECTORS, build, sha256
 
 from weightmill.errors import WeightmillError
-from weightmill.report.page import write
+from weightmill.report.page import label, write
 
 LLAMA = VECTORS / "llama-gqa/source"
 
@@ -77,3 +77,23 @@ def test_users_text_stays_text(tmp_path):
     assert not page.tags & {"script", "iframe"}
     assert f"failed verification.\n  tensors: {name}" in page.text
     assert "<iframe src=x>" in page.text
+
+
+def test_every_text_of_the_provenance_and_the_verdict_stays_text(tmp_path):
+    markup = "</script><!--<img src=x>"
+
+    def marked(value, key=""):
+        if isinstance(value, dict):
+            return {inner: marked(item, inner) for inner, item in value.items()}
+        if isinstance(value, list):
+            return list(map(marked, value))
+        return value + markup if isinstance(value, str) and key in texts else value
+
+    texts = ("kind", "repo", "commit", "dtype", "weightmill", "reason", "encoding", "stack", "")
+    document = verified(tmp_path, "model.pap", source=LLAMA, dtype="q8")
+    provenance = tmp_path / "output/model.pap.provenance.json"
+    provenance.write_text(json.dumps(marked(json.loads(provenance.read_text()))))
+    page = page_of(tmp_path, "model.pap", marked(document), name=markup)
+    assert "x" not in page.links
+    assert page.text.count(markup) > 5
+    assert not set(label(markup + "{x}")) & set("<>{}")

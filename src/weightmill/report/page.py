@@ -52,12 +52,21 @@ NOTES = {
         "of the reference's logits, and KL divergence in nats."
     ),
 }
+LOOK_ALIKES = str.maketrans("<>{}", "\u2039\u203a()")
 DIGEST = re.compile(r"\b[0-9a-f]{40,64}\b")
 PERCENTAGES = ("agreement", "relative_error", "error_rate")
 PROMPT_COLUMNS = (
     *("name", "positions", "top1_agreement", "kl_divergence", "typical_error", "peak_error"),
     *("reference_perplexity", "perplexity"),
 )
+
+
+def label(text: str) -> str:
+    """A user's text as a category or a label of Snakemake's report.
+
+    Snakemake pastes those into a script unescaped, and reads braces in them as wildcards.
+    """
+    return text.translate(LOOK_ALIKES)
 
 
 def write(
@@ -141,7 +150,7 @@ def _whence(origin: Mapping[str, Any]) -> str:
 def _checks(checks: Sequence[Mapping[str, Any]], plot: bytes | None) -> Iterator[str]:
     for check in checks:
         figures = check["figures"]
-        yield f"<h2>{escape(_label(check['name']))}: {escape(check['status'])}</h2>"
+        yield f"<h2>{escape(_title(check['name']))}: {escape(check['status'])}</h2>"
         if check["reason"]:
             kind = "failed" if check["status"] == "failed" else "partial"
             yield f'<p class="verdict {kind}">{escape(check["reason"])}</p>'
@@ -149,7 +158,7 @@ def _checks(checks: Sequence[Mapping[str, Any]], plot: bytes | None) -> Iterator
             yield f'<p class="note">{escape(NOTES[check["name"]])}</p>'
         tabular = ("layers", "worst", "prompts" if check["name"] == "logits" else "")
         plain = {key: value for key, value in figures.items() if key not in tabular and value != []}
-        yield _facts({_label(key): _shown(key, value) for key, value in plain.items()})
+        yield _facts({_title(key): _shown(key, value) for key, value in plain.items()})
         if plot and "layers" in figures:
             picture = base64.b64encode(plot).decode()
             yield f'<img alt="Quantisation error by layer" src="data:image/png;base64,{picture}">'
@@ -166,14 +175,14 @@ def _libraries(versions: Mapping[str, str | None]) -> Iterator[str]:
         yield _facts({name: version or "not installed" for name, version in versions.items()})
 
 
-def _label(key: str) -> str:
+def _title(key: str) -> str:
     return LABELS.get(key, key.replace("_", " ").capitalize())
 
 
 def _shown(key: str, value: Any) -> str:
     if key == "limits":  # None is no limit
         set_limits = ((name, limit) for name, limit in value.items() if limit is not None)
-        return "; ".join(f"{_label(name)} ≤ {_shown(name, limit)}" for name, limit in set_limits)
+        return "; ".join(f"{_title(name)} ≤ {_shown(name, limit)}" for name, limit in set_limits)
     if isinstance(value, Mapping):
         return ", ".join(f"{_shown(inner, item)} in {inner}" for inner, item in value.items())
     if isinstance(value, list):
@@ -188,7 +197,7 @@ def _shown(key: str, value: Any) -> str:
 
 
 def _records(title: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
-    heads = (title, *map(_label, columns[1:]))
+    heads = (title, *map(_title, columns[1:]))
     return _table(heads, ([_shown(key, row[key]) for key in columns] for row in rows))
 
 
