@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from adapters import save_merged, tiny_adapter
 from models import tiny_model
 from planting import edited, in_fp8
 from safetensors.numpy import load_file, save_file
@@ -115,6 +116,24 @@ def test_fp8_is_compared_by_its_values(tmp_path, compare):
     assert {tuple(row["encodings"]) for row in found["changed"]} == {("f32", "f8_e4m3")}
 
 
+def test_an_adapter_stands_for_its_base_with_it_merged(tmp_path, compare):
+    base, adapter = tiny_model("llama", tmp_path / "base"), tmp_path / "adapter"
+    merged = save_merged(tiny_adapter(base, adapter, target_modules=["v_proj"]), base, base / "m")
+    _, found = compare(base, adapter, "--json")
+    assert {row["name"].split(".")[-2] for row in found["changed"]} == {"v_proj"}
+    assert not (found["added"] or found["removed"] or found["settings"] or found["files"])
+    assert compare(adapter, merged, "--json")[1]["relative_change"] < 1e-6
+    for target in ("model.gguf", "model.pap"):
+        assert compare(build(tmp_path, target, source=adapter, dtype="f32"), adapter)[0] == 0
+
+    tiny_adapter(base, tmp_path / "other", target_modules=["v_proj"], seed=1)
+    base.rename(tmp_path / "gone")
+    _, found = compare(adapter, tmp_path / "other", "--json")
+    assert {row["name"].split(".")[-2] for row in found["changed"]} == {"lora_A", "lora_B"}
+    status, text = compare(adapter, LLAMA)
+    assert (status, "names the base" in text) == (2, True)
+
+
 def test_two_spellings_of_one_checkpoint(tmp_path, compare):
     def strip(tensors):
         for name in list(tensors):
@@ -135,7 +154,7 @@ def test_merged_experts_and_whisper(tmp_path, compare):
     _, found = compare(source, build(tmp_path, "experts", source=source), "--json")
     assert (len(found["changed"]), found["added"], found["removed"]) == (18, [], [])
 
-    source = tiny_whisper(tmp_path / "whisper", vocab_size=400)
+    source = tiny_whisper(tmp_path / "whisper")
     assert compare(source, build(tmp_path, "ggml-model.bin", source=source, dtype="f32"))[0] == 0
 
 

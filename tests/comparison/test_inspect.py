@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from adapters import tiny_adapter
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from support import VECTORS, build, weightmill
@@ -67,7 +68,7 @@ def test_tensors_of_one_kind_share_a_line(show):
     ],
 )
 def test_a_file_is_known_by_its_content(tmp_path, show, target, kind, encoding):
-    source = tiny_whisper(tmp_path / "source", vocab_size=400) if kind == "whisper" else LLAMA
+    source = tiny_whisper(tmp_path / "source") if kind == "whisper" else LLAMA
     path = build(tmp_path, target, source=source, dtype="q8")
     renamed = shutil.copy(path, tmp_path / "model.safetensors")
     found = show(renamed, "--json")
@@ -91,8 +92,16 @@ def test_a_pickle_and_an_adapter(tmp_path, show):
     torch.save({"state_dict": {"a.weight": torch.ones(2, 3)}}, tmp_path / "last.pt")
     assert show(tmp_path / "last.pt", "--json")["elements"] == 6
     save_file({"m.lora_A.weight": np.ones((2, 3))}, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "far/away"}')
-    assert "far/away" in show(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "/far/away"}')
+    assert "/far/away" in show(tmp_path, "--json")["base_error"]
+
+
+def test_an_adapter_has_the_targets_of_its_base(tmp_path, show):
+    tiny_adapter(LLAMA, tmp_path, target_modules=["v_proj"])
+    found = show(tmp_path, "--json")
+    assert (found["format"], found["metadata"]["r"]) == ("adapter", 4)
+    assert found["targets"] == show(LLAMA, "--json")["targets"]
+    assert "llama-gqa" in found["base"]
 
 
 def test_text_from_files_cannot_steer_the_terminal(tmp_path, show):

@@ -61,8 +61,9 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"  {encoding}", f"{sums['tensors']:,}, in {human_size(sums['bytes'])}"
     if summary.get("tokens"):
         yield "tokens", f"{summary['tokens']:,}"
-    if summary.get("commit"):
-        yield "commit", summary["commit"]
+    for key, title in (("commit", "commit"), ("base", "base"), ("base_error", "no base")):
+        if summary.get(key):
+            yield title, summary[key]
     if summary.get("shards"):
         yield "shards", str(len(summary["shards"]))
     for key, title in (("files", "other files"), ("mtp_prefixes", "MTP layers")):

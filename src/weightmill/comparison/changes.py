@@ -10,8 +10,8 @@ from weightmill.comparison.operands import open_operand
 from weightmill.comparison.sides import Side, in_order_of, sides
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Weight
+from weightmill.formats.inputs import Sources
 from weightmill.progress import Progress
-from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.names import CONFIG, INDEX_SUFFIX
 from weightmill.sources.hub.client import download
 from weightmill.verification.difference import Difference, difference
@@ -19,13 +19,14 @@ from weightmill.verification.difference import Difference, difference
 Rows = list[dict[str, Any]]
 
 
-def compare(first: str, second: str, pins: Path) -> dict[str, Any]:
+def compare(first: str, second: str, scratch: Path) -> dict[str, Any]:
     """Across formats only values and tokens count, because each format spells the rest its way."""
-    operands = open_operand(first, pins), open_operand(second, pins)
+    operands = open_operand(first, scratch), open_operand(second, scratch)
     a, b = sides(*operands)
     for operand in operands:
-        if isinstance(operand, Checkpoint) and operand.hub and a.weights:
-            download(operand.hub, operand.remote.values())
+        for checkpoint in operand.opened.values() if isinstance(operand, Sources) else ():
+            if checkpoint.hub and a.weights:
+                download(checkpoint.hub, checkpoint.remote.values())
     alike = a.format == b.format
     if not (alike or a.weights or b.weights or (a.tokens and b.tokens)):
         raise WeightmillError(
@@ -44,8 +45,8 @@ def compare(first: str, second: str, pins: Path) -> dict[str, Any]:
         "settings": list(_settings(a.settings, b.settings)) if alike else [],
         "files": [],
     }
-    if isinstance(operands[0], Checkpoint) and isinstance(operands[1], Checkpoint):
-        found["files"] = _files(operands[0].companions, operands[1].companions)
+    if all(isinstance(operand, Sources) for operand in operands):
+        found["files"] = _files(a.files, b.files)
     elif alike and not any(found.values()) and os.path.isfile(first):
         # Such as a merge, a chat template or a constant in a graph.
         found["files"] = [] if filecmp.cmp(first, second, shallow=False) else [Path(second).name]

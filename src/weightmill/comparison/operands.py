@@ -6,8 +6,8 @@ from pathlib import Path
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents
 from weightmill.formats.detect import detect, read_output
-from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.open import open_checkpoint
+from weightmill.formats.inputs import Sources
+from weightmill.settings import Settings
 from weightmill.sources.checkpoints.suggestions import similar_path
 from weightmill.sources.hub.client import is_hub_id
 from weightmill.targets import TARGETS
@@ -24,8 +24,9 @@ def locate(text: str) -> str:
     raise WeightmillError(f"There is no folder or file {text}.{similar_path(path)}")
 
 
-def open_operand(located: str, pins: Path) -> Checkpoint | Contents:
+def open_operand(located: str, scratch: Path) -> Sources | Contents:
+    """A checkpoint is opened as a build opens its source, so an adapter brings its base."""
     kind = detect(Path(located)) if os.path.isabs(located) else "checkpoint"
     if kind == "checkpoint":
-        return open_checkpoint(located, revision="main", pins=pins)
+        return Sources(Settings(source=located, cache_dir=str(scratch)))
     return read_output(Path(located), kind)

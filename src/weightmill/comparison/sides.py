@@ -3,17 +3,17 @@
 import io
 from collections.abc import Mapping
 from contextlib import redirect_stderr, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Contents, Weight
+from weightmill.formats.inputs import Sources
 from weightmill.formats.ncnn.tokenizer import embedding_rows
-from weightmill.models.reading.registry import read_decoder
 from weightmill.models.whisper import read_whisper
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.experts import canonical_name, names_by_layer, read_layer
-from weightmill.sources.checkpoints.fp8 import widen
 from weightmill.sources.checkpoints.mtp import mtp_prefixes
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.sources.tokenizers.spelling import token_bytes
@@ -29,10 +29,11 @@ class Side:
     weights: Mapping[str, Weight]
     settings: Mapping[str, Any]
     tokens: tuple[bytes, ...] = ()
+    files: Mapping[str, Path] = field(default_factory=dict)  # a checkpoint's small ones
 
 
-def sides(first: Checkpoint | Contents, second: Checkpoint | Contents) -> tuple[Side, Side]:
-    if isinstance(first, Checkpoint) and isinstance(second, Checkpoint):
+def sides(first: Sources | Contents, second: Sources | Contents) -> tuple[Side, Side]:
+    if isinstance(first, Sources) and isinstance(second, Sources):
         return _checkpoints(first, second)
     formats = {each.format for each in (first, second) if isinstance(each, Contents)}
     a, b = _side(first, formats), _side(second, formats)
@@ -66,9 +67,11 @@ def in_order_of(first: Side, second: Side) -> Side | None:
     return replace(second, weights={**second.weights, **moved}, tokens=first.tokens)
 
 
-def _checkpoints(first: Checkpoint, second: Checkpoint) -> tuple[Side, Side]:
+def _checkpoints(first: Sources, second: Sources) -> tuple[Side, Side]:
     """Under their own names, unless they spell the same model differently."""
-    a, b = (Side("checkpoint", _weights(_widened(c), c), c.config) for c in (first, second))
+    if first.adapter and second.adapter:  # factor by factor, which needs no base
+        return _as_saved(first.adapter), _as_saved(second.adapter)
+    a, b = (_of_checkpoint(each.source, _widened(each)) for each in (first, second))
     if a.weights.keys() <= b.weights.keys() or b.weights.keys() <= a.weights.keys():
         return a, b
     with suppress(WeightmillError):
@@ -78,38 +81,42 @@ def _checkpoints(first: Checkpoint, second: Checkpoint) -> tuple[Side, Side]:
     return a, b
 
 
-def _side(operand: Checkpoint | Contents, formats: set[str]) -> Side:
+def _side(operand: Sources | Contents, formats: set[str]) -> Side:
     """`formats` are those that a checkpoint is to be compared with."""
     if isinstance(operand, Contents):
         return Side(operand.format, operand.weights, operand.metadata, operand.tokens)
     with redirect_stderr(io.StringIO()):  # warnings that concern a build
         tensors, tokens = _canonical(operand, formats)
-    return Side("checkpoint", _weights(tensors, operand), operand.config, tokens)
+    return replace(_of_checkpoint(operand.source, tensors), tokens=tokens)
 
 
 def _canonical(
-    checkpoint: Checkpoint, formats: set[str]
+    sources: Sources, formats: set[str]
 ) -> tuple[Mapping[str, Tensor], tuple[bytes, ...]]:
+    checkpoint = sources.source
     if TOKENIZER_ONLY in formats:
         return {}, token_bytes(read_vocabulary(checkpoint, embedding_rows(checkpoint)))
     if "experts" in formats:
-        return _experts(checkpoint), ()
+        return _experts(checkpoint, _widened(sources)), ()
     if checkpoint.config.get("model_type") == "whisper":
-        whisper = read_whisper(checkpoint, _widened(checkpoint))
+        whisper = read_whisper(checkpoint, _widened(sources))
         return whisper.tensors, whisper.tokens
-    decoder = read_decoder(checkpoint, widen(checkpoint.tensors, checkpoint.config))
+    decoder = sources.decoder()
     return decoder.tensors, token_bytes(decoder.vocabulary)
 
 
-def _widened(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-    """Weights of any other quantisation are compared as they are stored."""
-    with suppress(WeightmillError):
-        return widen(checkpoint.tensors, checkpoint.config)
-    return checkpoint.tensors
+def _widened(sources: Sources) -> Mapping[str, Tensor]:
+    """With FP8 widened and an adapter merged. Other quantisations are compared as stored."""
+    try:
+        return sources.weights(sources.source)
+    except WeightmillError:
+        if sources.adapter:
+            raise
+        return sources.source.tensors
 
 
-def _experts(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    tensors, found = _widened(checkpoint), {}
+def _experts(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    found = {}
     mtp = mtp_prefixes(checkpoint.config, tensors)
     for layer, names in names_by_layer(n for n in tensors if not n.startswith(mtp)).items():
         held = {name: tensors[name] for name in names}
@@ -119,11 +126,16 @@ def _experts(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return found
 
 
-def _weights(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> dict[str, Weight]:
-    return {
+def _as_saved(checkpoint: Checkpoint) -> Side:
+    return _of_checkpoint(checkpoint, checkpoint.tensors)
+
+
+def _of_checkpoint(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Side:
+    weights = {
         name: Weight(tensor, checkpoint.tensors.get(tensor.name, tensor).dtype.lower())
         for name, tensor in tensors.items()
     }
+    return Side("checkpoint", weights, checkpoint.config, files=checkpoint.companions)
 
 
 def _only_experts(side: Side) -> Side:

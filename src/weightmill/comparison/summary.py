@@ -7,38 +7,37 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.comparison.operands import open_operand
+from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Entry
 from weightmill.formats.inputs import Sources
 from weightmill.formats.offers import possible_targets
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.mtp import mtp_prefixes
-from weightmill.sources.checkpoints.names import ADAPTER_CONFIG
+from weightmill.sources.lora.config import read_fields
 
 
 def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, Any]:
-    sources = Sources(Settings(source=located, cache_dir=str(scratch)))
     operand = open_operand(located, scratch)
-    if not isinstance(operand, Checkpoint):
+    if not isinstance(operand, Sources):
         summary = {
             "format": operand.format,
             "metadata": operand.metadata,
             "tokens": len(operand.tokens) or None,
             **_tensors(operand.entries),
         }
-    elif ADAPTER_CONFIG in operand.companions:
-        # Its targets are those of its base, which may be far away.
+    elif operand.adapter is not None:
         summary = {
-            **_checkpoint(operand),
+            **_checkpoint(operand.adapter),
             "format": "adapter",
-            "metadata": read_json(operand.companions[ADAPTER_CONFIG]),
+            "metadata": read_fields(operand.adapter),
         }
     else:
-        summary = _checkpoint(operand)
-        sources.source = operand  # opening 163 shards once is enough
-    if with_targets and summary["format"] in ("checkpoint", "pap"):
-        summary["targets"] = possible_targets(sources, sources.settings)
+        summary = _checkpoint(operand.source)
+    if with_targets and summary["format"] == "pap":
+        summary |= _targets(Sources(Settings(source=located, cache_dir=str(scratch))))
+    elif with_targets and isinstance(operand, Sources):
+        summary |= _targets(operand)
     if os.path.isfile(located):
         summary["size"] = os.path.getsize(located)
     elif summary["format"] == "experts":  # each layout holds the tensors once more
@@ -47,6 +46,15 @@ def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, A
     else:
         summary["size"] = summary["tensor_bytes"]
     return summary
+
+
+def _targets(sources: Sources) -> dict[str, Any]:
+    """An adapter has the targets of its base, which may be out of reach."""
+    try:
+        base = {"base": sources.source.label} if sources.adapter else {}
+    except WeightmillError as error:
+        return {"base_error": str(error)}
+    return {**base, "targets": possible_targets(sources, sources.settings)}
 
 
 def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
