@@ -11,9 +11,12 @@ from weightmill.layout import Export
 def write_gguf(source, name="model.gguf", **settings):
     """Write the layout beside the source's folder, and return its path."""
     resolved = settings_for(source.parent, source=source, **{"dtype": "f32", **settings})
-    path = source.parent / name
+    return write_pieces(source.parent / name, describe(Sources(resolved), resolved))
+
+
+def write_pieces(path, pieces):
     with open(path, "wb") as file:
-        for piece in describe(Sources(resolved), resolved):
+        for piece in pieces:
             if isinstance(piece, bytes | Export):
                 file.write(piece if isinstance(piece, bytes) else piece.data)
             else:

@@ -7,7 +7,7 @@ which takes seconds for a vocabulary, and its reader has no limits.
 import math
 import struct
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -66,10 +66,18 @@ class Header:
     version: int
     fields: Mapping[str, Any]  # arrays of numbers are NumPy's, and those of strings are lists
     tensors: tuple[TensorInfo, ...]
+    extents: Mapping[str, range] = field(default_factory=dict)  # of each field, in the file
 
 
-def padding(length: int) -> bytes:
-    return bytes(-length % GGUF_DEFAULT_ALIGNMENT)
+@dataclass
+class Copied(GGUFValue):
+    """A field of another file. It is written as the bytes that it was, which may not be UTF-8."""
+
+    data: bytes = b""  # with its key
+
+
+def padding(length: int, alignment: int = GGUF_DEFAULT_ALIGNMENT) -> bytes:
+    return bytes(-length % alignment)
 
 
 def pack_preamble(tensors: int, fields: int) -> bytes:
@@ -77,7 +85,10 @@ def pack_preamble(tensors: int, fields: int) -> bytes:
 
 
 def pack_fields(fields: Mapping[str, GGUFValue]) -> bytes:
-    return b"".join(_strings([key]) + _typed(field) for key, field in fields.items())
+    return b"".join(
+        value.data if isinstance(value, Copied) else _strings([key]) + _typed(value)
+        for key, value in fields.items()
+    )
 
 
 def pack_tensor(info: TensorInfo) -> bytes:
@@ -117,6 +128,20 @@ def read_header(path: Path) -> Header:
             raise damaged(path, str(fault)) from None
 
 
+def copied_fields(path: Path, header: Header) -> dict[str, GGUFValue]:
+    """The header's fields, with their types and their bytes."""
+    fields: dict[str, GGUFValue] = {}
+    with reading(path) as (file, _):
+        for key, extent in header.extents.items():
+            file.seek(extent.start)
+            data = file.read(len(extent))
+            kinds = np.frombuffer(data[8 + _LENGTH.unpack_from(data)[0] :][:8].ljust(8), "<u4")
+            kind = GGUFValueType(kinds[0])
+            sub_type = GGUFValueType(kinds[1]) if kind == GGUFValueType.ARRAY else None
+            fields[key] = Copied(header.fields[key], kind, sub_type, data)
+    return fields
+
+
 def damaged(path: Path, fault: str) -> WeightmillError:
     return WeightmillError(f"{path} is not a sound GGUF file: {fault}. Build or copy it again.")
 
@@ -139,7 +164,11 @@ class _Parser:
             raise _Damaged(f"its version is {version}, and only little-endian 2 and 3 are read")
         if max(tensor_count, field_count) > MOST_ENTRIES:
             raise _Damaged(f"it has more fields or tensors than the limit of {MOST_ENTRIES}")
-        fields = {self._string(): self._field() for _ in range(field_count)}
+        fields, extents = {}, {}
+        for _ in range(field_count):
+            first, key = self._file.tell(), self._string()
+            fields[key] = self._field()
+            extents[key] = range(first, self._file.tell())
         listed = [self._tensor() for _ in range(tensor_count)]
         if len(fields) < field_count or len({info.name for info in listed}) < tensor_count:
             raise _Damaged("two fields or two tensors have the same name")
@@ -155,7 +184,7 @@ class _Parser:
             if start + end > self._size:
                 raise _Damaged(f"it is truncated inside {info.name!r:.80}")
         placed = [TensorInfo(i.name, i.encoding, i.shape, start + i.offset) for i in listed]
-        return Header(version, fields, tuple(placed))
+        return Header(version, fields, tuple(placed), extents)
 
     def _bytes(self, count: int) -> bytes:
         self._bytes_left -= count

@@ -24,6 +24,7 @@ class Placed:
 class GgufModel:
     architecture: str
     # In the file's order, without what the writer adds: the architecture and the file's types.
+    # Those of a GGUF source are all here, the tokenizer's too, and the writer adds only the types.
     fields: Mapping[str, GGUFValue]
     tokenizer: Mapping[str, GGUFValue]
     tensors: Sequence[Placed]

@@ -1,103 +1,168 @@
-"""model.gguf, for llama.cpp and what is built on it."""
+"""model.gguf and a release's GGUF files, for llama.cpp and what is built on it."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 
-from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, Keys
 
-from weightmill.formats.gguf.header import (
-    TensorInfo,
-    pack_fields,
-    pack_preamble,
-    pack_tensor,
-    padding,
+from weightmill.errors import WeightmillError, warn
+from weightmill.formats.gguf.encodings import (
+    encodings,
+    exact_encodings,
+    forced_encodings,
+    quantisable,
+    recipes,
+    uses_importance,
+)
+from weightmill.formats.gguf.file import Encoded, GgufFile, file_layout
+from weightmill.formats.gguf.header import TensorInfo
+from weightmill.formats.gguf.imatrix import (
+    UNMEASURED,
+    Matrix,
+    importance_of,
+    listed,
+    read_matrix,
+    report_gaps,
+    rows_of,
 )
 from weightmill.formats.gguf.mapping import gguf_model
-from weightmill.formats.gguf.model import GgufModel, Placed
+from weightmill.formats.gguf.mixes import file_type, in_order, trimmed
+from weightmill.formats.gguf.model import GgufModel
+from weightmill.formats.gguf.naming import named
+from weightmill.formats.gguf.source import is_gguf, open_gguf
 from weightmill.formats.inputs import Sources
-from weightmill.layout import Export, Layout, Piece
+from weightmill.gguf_types import FLOATS, MIXES, NEED_A_MATRIX, by_llama_quantize
+from weightmill.layout import Layout
 from weightmill.settings import Settings
-from weightmill.tensors.recipes.floats import Floats
-from weightmill.tensors.recipes.ggml import BLOCK, Blocks
-from weightmill.tensors.recipes.recipe import Raw, Recipe
-from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.importance import Averaged
 
-_FILE_TYPES = {
-    "f32": LlamaFileType.ALL_F32,
-    "f16": LlamaFileType.MOSTLY_F16,
-    "bf16": LlamaFileType.MOSTLY_BF16,
-    "q8": LlamaFileType.MOSTLY_Q8_0,
-    "q4_0": LlamaFileType.MOSTLY_Q4_0,
-}
-_EXACT = {"F16": "f16", "BF16": "bf16"}
+_MATRIX_ADVICE = "Set calibration=TEXT to compute one, or imatrix=FILE."
 
 
 def describe(sources: Sources, settings: Settings) -> Layout:
-    return list(layout(gguf_model(sources, settings), settings.dtype))
+    """For a type that llama-quantize makes, the file that it starts from."""
+    file = _described(sources, settings, named(source_model(sources, settings), settings))
+    is_measured = any(uses_importance(tensor.info.encoding) for tensor in file.tensors)
+    is_ours = not by_llama_quantize(settings.dtype, settings.tensor_types)
+    if settings.imatrix is not None and is_ours and not is_measured:
+        warn(f"The importance matrix has no effect on dtype={settings.dtype}, only below 8 bits.")
+    return file_layout(file)
+
+
+def exact_layout(sources: Sources, settings: Settings) -> Layout:
+    """The file in which every tensor keeps its values, whatever the types and the name."""
+    return file_layout(_exact_file(source_model(sources, settings)))
 
 
 def layout(model: GgufModel, dtype: str) -> Layout:
-    """The bytes of the file, in order.
-
-    Any other dtype than our five gives the file that llama-quantize starts from, in which each
-    tensor keeps its exact values.
-    """
-    tensors = list(_tensors(model, dtype))
-    fields = _general_fields(model, dtype) | dict(model.fields)
-    tokenizer = model.tokenizer
-
-    opening = pack_preamble(len(tensors), len(fields) + len(tokenizer)) + pack_fields(fields)
-    vocabulary = pack_fields(tokenizer)
-    table = b"".join(pack_tensor(info) for info, _ in tensors)
-    yield opening
-    yield Export("export_tokenizer", vocabulary)
-    yield table + padding(len(opening) + len(vocabulary) + len(table))
-    for info, pieces in tensors:
-        yield from pieces
-        if gap := padding(info.nbytes):
-            yield gap
-    yield from model.checks
+    """The file of a model, in a dtype that we encode."""
+    return file_layout(_quantised_file(model, dtype, None, None))
 
 
-def _general_fields(model: GgufModel, dtype: str) -> dict[str, GGUFValue]:
-    writer = GGUFWriter(None, model.architecture)
-    writer.add_type(model.kind)
-    if dtype in _FILE_TYPES:
-        writer.add_file_type(_FILE_TYPES[dtype])
-    writer.add_quantization_version(GGML_QUANT_VERSION)
-    return writer.kv_data[0]
+def source_model(sources: Sources, settings: Settings) -> GgufModel:
+    """The source, be it a checkpoint or a GGUF file."""
+    return open_gguf(sources) if is_gguf(settings.source) else gguf_model(sources, settings)
 
 
-def _tensors(model: GgufModel, dtype: str) -> Iterator[tuple[TensorInfo, list[Piece]]]:
-    offset = 0
-    names = {tensor.name for tensor in model.tensors}
-    output = "output.weight" if "output.weight" in names else "token_embd.weight"
-    for tensor in model.tensors:
-        encoding = tensor.packed or _encoding(tensor, dtype, is_output=tensor.name == output)
-        info = TensorInfo(tensor.name, encoding, tensor.shape, offset)
-        yield (
-            info,
-            [Raw(part) if tensor.packed else _encode(part, encoding) for part in tensor.parts],
+def _described(sources: Sources, settings: Settings, model: GgufModel) -> GgufFile:
+    matrix = None
+    if settings.imatrix is not None:
+        matrix = read_matrix(Path(settings.imatrix))
+        sources.opened["imatrix"] = matrix.checkpoint
+    if not by_llama_quantize(settings.dtype, settings.tensor_types):
+        return _quantised_file(model, settings.dtype, settings.tensor_types, matrix)
+    _check_for_llama_quantize(model, settings, matrix)
+    return _exact_file(model)
+
+
+def _check_for_llama_quantize(model: GgufModel, settings: Settings, matrix: Matrix | None) -> None:
+    """What the program would find only after the large file is written, or not at all."""
+    dtype, forced = settings.dtype, forced_encodings(model, settings.tensor_types)
+    if dtype in (*FLOATS, "q4_0"):
+        raise WeightmillError(
+            f"tensor_types names a type that llama-quantize makes, and that program does not "
+            f"make our dtype={dtype} around it. Choose q8, or a mix such as q4_k_m."
         )
-        offset += info.nbytes + len(padding(info.nbytes))
+    if matrix is not None:
+        wanted = [t.name for t in quantisable(model) if uses_importance(forced.get(t.name, dtype))]
+        report_gaps(importance_of(matrix, model), wanted)
+    elif dtype in NEED_A_MATRIX:
+        raise WeightmillError(f"dtype={dtype} needs an importance matrix. {_MATRIX_ADVICE}")
+    elif needy := [n for n, e in forced.items() if e in NEED_A_MATRIX and n not in UNMEASURED]:
+        raise WeightmillError(
+            f"{forced[needy[0]]} in tensor_types needs an importance matrix. {_MATRIX_ADVICE}"
+        )
 
 
-def _encoding(tensor: Placed, dtype: str, *, is_output: bool) -> str:
-    if len(tensor.shape) == 1 or tensor.always_f32:
-        return "f32"
-    if dtype not in _FILE_TYPES:
-        exact = {_EXACT.get(part.dtype, "f32") for part in tensor.parts}
-        return exact.pop() if len(exact) == 1 else "f32"
-    if dtype not in ("q8", "q4_0"):
-        return dtype
-    if tensor.shape[-1] % BLOCK:
-        return "f16"
-    # Error in the output matrix goes straight to the logits, and llama-quantize spares it too.
-    return "q8_0" if dtype == "q8" or is_output else "q4_0"
+def _exact_file(model: GgufModel) -> GgufFile:
+    fields = _fields(model, None)
+    # llama-quantize copies this field, and then aligns to 32 whatever it says.
+    fields.pop(Keys.General.ALIGNMENT, None)
+    return _file(model, fields, exact_encodings(model), {})
 
 
-def _encode(tensor: Tensor, encoding: str) -> Recipe:
-    if encoding == "q8_0":
-        return Blocks(tensor, "q8_0")
-    if encoding == "q4_0":
-        return Blocks(tensor, "q4_0")
-    return Floats(tensor, encoding.upper())
+def _quantised_file(
+    model: GgufModel, dtype: str, tensor_types: str | None, matrix: Matrix | None
+) -> GgufFile:
+    chosen = encodings(model, dtype, tensor_types, matrix is not None)
+    wanted = [tensor.name for tensor in quantisable(model) if uses_importance(chosen[tensor.name])]
+    entries = {} if matrix is None else importance_of(matrix, model)
+    if dtype == "q2_k_s":
+        _check_measured([name for name in wanted if chosen[name] == "q2_k"], entries, matrix)
+    fields = _fields(model, dtype)
+    if dtype in MIXES:
+        # The file is llama-quantize's to the byte, so that the two can be compared by a hash.
+        tensors = [replace(t, shape=trimmed(t.shape)) for t in in_order(model.tensors)]
+        model = replace(model, tensors=tensors)
+        for key in (Keys.General.QUANTIZATION_VERSION, Keys.General.FILE_TYPE):
+            fields[key] = fields.pop(key)
+    if matrix is not None and wanted:
+        report_gaps(entries, wanted)
+        fields = {k: v for k, v in fields.items() if not k.startswith("quantize.imatrix.")}
+        fields |= matrix.fields
+    return _file(model, fields, chosen, {name: entries[name] for name in wanted if name in entries})
+
+
+def _check_measured(
+    names: list[str], entries: Mapping[str, Averaged], matrix: Matrix | None
+) -> None:
+    lacking = [name for name in names if name not in entries and name not in UNMEASURED]
+    if lacking and matrix is None:
+        raise WeightmillError(f"dtype=q2_k_s needs an importance matrix. {_MATRIX_ADVICE}")
+    if lacking:
+        raise WeightmillError(
+            f"dtype=q2_k_s needs an entry in the importance matrix for {listed(lacking)}. Use a "
+            "whole matrix, or give such tensors another type with tensor_types."
+        )
+
+
+def _fields(model: GgufModel, dtype: str | None) -> dict[str, GGUFValue]:
+    types = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION}
+    if dtype is not None:
+        types = {Keys.General.FILE_TYPE: file_type(dtype).value} | types
+    typed = {key: GGUFValue(value, GGUFValueType.UINT32) for key, value in types.items()}
+    if Keys.General.ARCHITECTURE in model.fields:
+        return dict(model.fields) | typed
+    return {
+        Keys.General.ARCHITECTURE: GGUFValue(model.architecture, GGUFValueType.STRING),
+        Keys.General.TYPE: GGUFValue(model.kind, GGUFValueType.STRING),
+        **typed,
+        **model.fields,
+        **model.tokenizer,
+    }
+
+
+def _file(
+    model: GgufModel,
+    fields: Mapping[str, GGUFValue],
+    chosen: Mapping[str, str],
+    entries: Mapping[str, Averaged],
+) -> GgufFile:
+    tensors = []
+    for tensor in model.tensors:
+        name, shape = tensor.name, tensor.shape
+        importance = rows_of(entries[name], shape) if name in entries else None
+        pieces = list(recipes(tensor, chosen[name], importance))
+        tensors.append(Encoded(TensorInfo(name, chosen[name], shape, 0), pieces))
+    return GgufFile(fields, tensors, model.checks)

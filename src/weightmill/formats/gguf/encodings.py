@@ -1,0 +1,130 @@
+"""The encoding of each tensor of a GGUF file, and the recipes that give its bytes."""
+
+from collections.abc import Iterator, Sequence
+
+from weightmill.errors import WeightmillError, warn
+from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, fitting, is_quantisable, mix
+from weightmill.formats.gguf.model import GgufModel, Placed
+from weightmill.gguf_types import FLOATS, MIXES, overrides
+from weightmill.layout import Piece
+from weightmill.tensors.recipes.floats import Floats
+from weightmill.tensors.recipes.ggml import Blocks, Decoded
+from weightmill.tensors.recipes.kept import KeptBlocks
+from weightmill.tensors.recipes.recipe import Raw, Recipe
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import slice_rows
+
+# A recipe runs on one core, so a larger tensor is cut into several.
+MOST_VALUES = 1 << 23
+_ROWS_TOGETHER = 128  # the height of an FP8 block, and a multiple of any head's
+
+
+def encodings(
+    model: GgufModel, dtype: str, tensor_types: str | None = None, has_matrix: bool = False
+) -> dict[str, str]:
+    """By name, for a dtype that we encode."""
+    forced = forced_encodings(model, tensor_types)
+    chosen = {
+        t.name: fitting(forced[t.name], t.shape[-1]) for t in model.tensors if t.name in forced
+    }
+    if dtype in MIXES:
+        free = [tensor for tensor in quantisable(model) if tensor.name not in forced]
+        mixed = dict(mix(model, free, dtype, has_matrix=has_matrix))
+        return exact_encodings(model) | mixed | chosen
+    has_output = any(tensor.name == OUTPUT for tensor in model.tensors)
+    output = OUTPUT if has_output else EMBEDDINGS[0]
+    return {t.name: _fixed(t) or _plain(t, dtype, t.name == output) for t in model.tensors} | chosen
+
+
+def exact_encodings(model: GgufModel) -> dict[str, str]:
+    """Those in which every tensor keeps its values."""
+    return {tensor.name: _fixed(tensor) or _exact(tensor.parts) for tensor in model.tensors}
+
+
+def quantisable(model: GgufModel) -> list[Placed]:
+    return [t for t in model.tensors if not t.packed and is_quantisable(t.name, t.shape)]
+
+
+def forced_encodings(model: GgufModel, tensor_types: str | None) -> dict[str, str]:
+    """What `tensor_types` asks for, by tensor. The first pattern that matches decides."""
+    forced: dict[str, str] = {}
+    for pattern, encoding in overrides(tensor_types):
+        names = [tensor.name for tensor in quantisable(model) if pattern.search(tensor.name)]
+        if not names:
+            raise WeightmillError(
+                f"The pattern {pattern.pattern} in tensor_types matches no tensor that can be "
+                f"quantised. Those have GGUF's names: {_kinds(model)}."
+            )
+        if forced.keys() >= set(names):
+            warn(
+                f"{pattern.pattern} in tensor_types has no effect: earlier ones take its tensors."
+            )
+        forced = dict.fromkeys(names, encoding) | forced
+    return forced
+
+
+def uses_importance(encoding: str) -> bool:
+    return encoding not in (*FLOATS, "q8", "q8_0")
+
+
+def recipes(tensor: Placed, encoding: str, importance: Tensor | None = None) -> Iterator[Piece]:
+    """`importance` has a row for each matrix of a stack."""
+    height = tensor.shape[-2] if importance is not None else 0
+    first = 0
+    for part in tensor.parts:
+        if isinstance(part, Decoded) and part.encoding == encoding == "q8_0":
+            yield from (KeptBlocks(_rows(part.blocks, *span)) for span in _spans(part))
+        elif tensor.packed and encoding not in FLOATS:
+            yield from (Raw(_rows(part, *span)) for span in _spans(part))
+        else:
+            for start, stop in _spans(part, first, height):
+                row = None
+                if importance is not None:
+                    matrix = (first + start) // height % importance.rows
+                    row = slice_rows(importance, matrix, matrix + 1)
+                yield _encode(_rows(part, start, stop), encoding, row)
+        first += part.rows
+
+
+def _fixed(tensor: Placed) -> str | None:
+    return tensor.packed or ("f32" if len(tensor.shape) == 1 or tensor.always_f32 else None)
+
+
+def _exact(parts: Sequence[Tensor]) -> str:
+    kinds = {part.encoding if isinstance(part, Decoded) else part.dtype.lower() for part in parts}
+    return kinds.pop() if kinds in ({"f16"}, {"bf16"}, {"q8_0"}) else "f32"
+
+
+def _plain(tensor: Placed, dtype: str, is_output: bool) -> str:
+    if dtype in FLOATS:
+        return dtype
+    # Error in the output matrix goes straight to the logits, and llama-quantize spares it too.
+    return fitting("q8_0" if dtype == "q8" or is_output else "q4_0", tensor.shape[-1])
+
+
+def _kinds(model: GgufModel) -> str:
+    """One name for each kind of tensor."""
+    names = (tensor.name for tensor in reversed(quantisable(model)))
+    return ", ".join(sorted({name.split(".")[-2:][0]: name for name in names}.values())[:24])
+
+
+def _spans(part: Tensor, first: int = 0, height: int = 0) -> Iterator[tuple[int, int]]:
+    """Runs of the part's rows. With a `height`, none crosses from one matrix into the next."""
+    most = max(1, MOST_VALUES // max(1, part.cols))
+    if most > _ROWS_TOGETHER:
+        most -= most % _ROWS_TOGETHER
+    start = 0
+    while start < part.rows:
+        room = min(most, height - (first + start) % height) if height else most
+        yield start, min(start + room, part.rows)
+        start += room
+
+
+def _rows(tensor: Tensor, start: int, stop: int) -> Tensor:
+    return tensor if stop - start == tensor.rows else slice_rows(tensor, start, stop)
+
+
+def _encode(tensor: Tensor, encoding: str, importance: Tensor | None) -> Recipe:
+    if encoding in FLOATS:
+        return Floats(tensor, encoding.upper())
+    return Blocks(tensor, encoding, importance)

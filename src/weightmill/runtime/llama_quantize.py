@@ -1,0 +1,167 @@
+"""llama.cpp's llama-quantize, for the types that we do not encode, and its llama-imatrix.
+
+Both write the names of the files that they read into their results. So they run in a folder of
+their own, on files with fixed names.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from gguf import GGUFValue, GGUFValueType, Keys
+
+from weightmill.errors import WeightmillError
+from weightmill.formats.gguf import imatrix
+from weightmill.formats.gguf.header import (
+    TensorInfo,
+    pack_fields,
+    pack_preamble,
+    pack_tensor,
+    padding,
+    read_header,
+)
+from weightmill.gguf_types import label, overrides
+from weightmill.runtime.llama_cpp import tokenize
+from weightmill.settings import Settings
+from weightmill.sources.checkpoints.files import reading
+
+QUANTIZE, IMATRIX = "llama-quantize", "llama-imatrix"
+CHUNK_TOKENS = 512
+MOST_TEXT_BYTES = 64 << 20
+_TEXT, _RESULT = "calibration.txt", "result.gguf"
+_SURELY_LONG_ENOUGH = 1 << 17  # characters
+_ERROR_LINES_SHOWN = 3
+
+
+def program_files(program: str = QUANTIZE) -> list[Path]:
+    """The program on PATH and the libraries that do its work. It prints no version."""
+    found = shutil.which(program)
+    if found is None:
+        return []
+    path = Path(found).resolve()
+    libraries = {
+        library.resolve()
+        for folder in (path.parent, path.parent.parent / "lib")
+        for pattern in ("libllama*", "libggml-base*" if program == QUANTIZE else "libggml*")
+        for library in folder.glob(pattern)
+    }
+    return [path, *sorted(library for library in libraries if library.is_file())]
+
+
+def quantize(source: Path, output: Path, settings: Settings, threads: int) -> None:
+    """Make `settings.dtype` from the exact file that `describe` gave."""
+    # The first pattern that matches decides, so these keep MXFP4 experts as they are.
+    packed = [info.name for info in read_header(source).tensors if info.encoding == "mxfp4"]
+    types = [f"^{re.escape(name)}$=mxfp4" for name in packed]
+    types += [f"{pattern.pattern}={kind}" for pattern, kind in overrides(settings.tensor_types)]
+    arguments = ["--allow-requantize", *(word for t in types for word in ("--tensor-type", t))]
+    with _own_folder(output) as folder:
+        if settings.imatrix is not None:
+            _copy_matrix(imatrix.read_matrix(Path(settings.imatrix)), folder / imatrix.FILE_NAME)
+            arguments += ["--imatrix", imatrix.FILE_NAME]
+        arguments += [str(source.absolute()), _RESULT, label(settings.dtype), str(threads)]
+        _run(QUANTIZE, arguments, folder, f"make {settings.dtype}")
+
+
+def compute_imatrix(model: Path, text: Path, output: Path, threads: int) -> None:
+    """Measure the inputs of the model's matrices over the text."""
+    content, fields = read_calibration(text), read_header(model).fields
+    context = Keys.LLM.CONTEXT_LENGTH.format(arch=fields.get(Keys.General.ARCHITECTURE))
+    chunk = min(CHUNK_TOKENS, fields.get(context) or CHUNK_TOKENS)
+    if len(content) < _SURELY_LONG_ENOUGH and (count := len(tokenize(model, content))) < 2 * chunk:
+        raise WeightmillError(
+            f"The calibration text {text} is too short: it has {count} tokens, and {IMATRIX} needs "
+            f"{2 * chunk}. A good matrix takes some tens of thousands, of varied text."
+        )
+    options = {
+        "--model": str(model.absolute()),
+        "--file": _TEXT,
+        "--output": _RESULT,
+        "--ctx-size": str(chunk),
+        "--batch-size": str(chunk),  # The program holds the logits of a whole batch.
+        "--threads": str(threads),
+        "--fit": "off",
+        "--output-frequency": str(1 << 30),
+        # It cuts the text into chunks, and aborts on a model that wants EOS after each.
+        "--override-kv": f"{Keys.Tokenizer.ADD_EOS}=bool:false",
+    }
+    with _own_folder(output) as folder:
+        (folder / _TEXT).write_bytes(content.encode())
+        arguments = ["--no-ppl", *(word for pair in options.items() for word in pair)]
+        _run(IMATRIX, arguments, folder, "compute the importance matrix")
+
+
+def read_calibration(path: Path) -> str:
+    """The text, without a byte order mark and with plain line ends."""
+    with reading(path) as (file, size):
+        if size > MOST_TEXT_BYTES:
+            raise WeightmillError(
+                f"The calibration text {path} is over the limit of {MOST_TEXT_BYTES >> 20} MiB. "
+                "A few hundred kilobytes are usual."
+            )
+        data = file.read()
+    try:
+        if b"\0" not in data:  # UTF-16 without a mark would pass for UTF-8.
+            return data.decode("utf-8-sig").replace("\r\n", "\n")
+        place = data.index(b"\0")
+    except UnicodeDecodeError as error:
+        place = error.start
+    raise WeightmillError(
+        f"The calibration text {path} is not UTF-8 text, at byte {place}. Save it as UTF-8."
+    )
+
+
+@contextmanager
+def _own_folder(output: Path) -> Iterator[Path]:
+    """A folder on the output's disk. The result in it becomes the output if all goes well."""
+    with tempfile.TemporaryDirectory(prefix=f".{output.name:.64}-", dir=output.parent) as folder:
+        yield Path(folder)
+        os.replace(Path(folder, _RESULT), output)
+
+
+def _copy_matrix(matrix: imatrix.Matrix, path: Path) -> None:
+    """As GGUF, with no folder in the name of its text."""
+    fields = {
+        imatrix.DATASETS: GGUFValue([matrix.dataset], GGUFValueType.ARRAY),
+        imatrix.CHUNK_COUNT: GGUFValue(matrix.chunks, GGUFValueType.UINT32),
+        imatrix.CHUNK_SIZE: GGUFValue(CHUNK_TOKENS, GGUFValueType.UINT32),
+    }
+    tensors = [half for entry in matrix.entries.values() for half in (entry.sums, entry.counts)]
+    header, offset = pack_preamble(len(tensors), len(fields)) + pack_fields(fields), 0
+    for tensor in tensors:
+        header += pack_tensor(TensorInfo(tensor.name, "f32", tensor.shape, offset))
+        offset += tensor.nbytes + len(padding(tensor.nbytes))
+    with open(path, "wb") as file:
+        file.write(header + padding(len(header)))
+        for tensor in tensors:
+            file.writelines(chunk.tobytes() for chunk in tensor.chunks())
+            file.write(padding(tensor.nbytes))
+
+
+def _run(program: str, arguments: Sequence[str], folder: Path, purpose: str) -> None:
+    found = shutil.which(program)
+    if found is None:
+        raise WeightmillError(
+            f"{program} is needed to {purpose}, and is not on PATH where this job runs. Install "
+            "llama.cpp, for example from conda-forge."
+        )
+    # These variables would override our arguments, or name another model to download.
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("LLAMA_")}
+    done = subprocess.run(
+        [os.path.abspath(found), *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        cwd=folder,
+        env=environment,
+        check=False,
+    )
+    if done.returncode != 0 or not (folder / _RESULT).is_file():
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        causes = [line for line in lines if re.search("error|failed|ASSERT|non-finite", line)]
+        said = "\n".join((causes or lines)[-_ERROR_LINES_SHOWN:])
+        raise WeightmillError(f"{program} could not {purpose} (status {done.returncode}):\n{said}")
