@@ -135,7 +135,9 @@ def llama_quantize(source, dtype, *options):
 def dry_run(source, dtype, *options):
     """The encoding that it would give each tensor."""
     log = _run(source, "--dry-run", *options, source, dtype)
-    rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+), size .*?(?:\((\w+)\))?$", log, re.M)
+    rows = re.findall(
+        r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+), size .*?(?:\((\w+)\))?$", log, re.M
+    )
     return {name: (new or old).lower() for name, old, new in rows}
 
 

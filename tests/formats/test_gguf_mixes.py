@@ -133,7 +133,9 @@ def test_large_tensors_are_cut_without_changing_a_byte(tmp_path, monkeypatch):
 def test_rows_that_fit_no_block_are_f16(tmp_path):
     source = write_model(tmp_path / "source.gguf", low(shapes_of([dense(40, 256)], 40)))
     for dtype in ("q4_k_m", "q5_0"):
-        types = {n: t.tensor_type.name for n, t in tensors_of(write_gguf(source, dtype=dtype)).items()}
+        types = {
+            n: t.tensor_type.name for n, t in tensors_of(write_gguf(source, dtype=dtype)).items()
+        }
         assert types["output.weight"] == types["blk.0.attn_q.weight"] == "F16"
         assert types["blk.0.ffn_down.weight"].startswith("Q")
 

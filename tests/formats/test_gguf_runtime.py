@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf import read as gguf_reader
-from weightmill.formats.gguf import tensors as gguf_tensors
+from weightmill.models.gguf import tensors as gguf_tensors
 from weightmill.runtime import llama_cpp
 
 PROMPT = TEXT[:180] + "\\n\n"
@@ -118,8 +118,7 @@ def test_rows_that_fall_back_to_f16_load(tmp_path):
     assert relative_error(source, write_gguf(source, dtype="q8")) < 0.1
 
 
-def test_k_quants_come_from_llama_quantize_and_hold_no_path(tmp_path):
-    require("llama-quantize")
+def test_k_quants_run_and_hold_no_path(tmp_path):
     source = tiny_model("llama", tmp_path / "source", hidden_size=256, intermediate_size=256)
     path = build(tmp_path / "first", "model.gguf", source=source, dtype="q4_k_m")
     moved = shutil.copytree(source, tmp_path / "moved")

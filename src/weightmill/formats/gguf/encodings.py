@@ -56,9 +56,7 @@ def forced_encodings(model: GgufModel, tensor_types: str | None) -> dict[str, st
                 f"quantised. Those have GGUF's names: {_kinds(model)}."
             )
         if forced.keys() >= set(names):
-            warn(
-                f"{pattern.pattern} in tensor_types has no effect: earlier ones take its tensors."
-            )
+            warn(f"{pattern.pattern} in tensor_types has no effect: earlier ones take its tensors.")
         forced = dict.fromkeys(names, encoding) | forced
     return forced
 

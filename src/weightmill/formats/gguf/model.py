@@ -5,19 +5,8 @@ from dataclasses import dataclass
 
 from gguf import GGUFValue
 
+from weightmill.models.gguf.draft import Placed as Placed
 from weightmill.tensors.recipes.recipe import Recipe
-from weightmill.tensors.recipes.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Placed:
-    """One tensor of the file. Its parts are encoded one by one, so a fault names its expert."""
-
-    name: str
-    shape: tuple[int, ...]  # slowest axis first
-    parts: tuple[Tensor, ...]  # whose rows follow each other
-    always_f32: bool = False  # llama.cpp computes with it in no other type, as with every vector
-    packed: str | None = None  # ggml's type, if the parts are its finished bytes
 
 
 @dataclass(frozen=True)

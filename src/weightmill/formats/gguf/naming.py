@@ -1,23 +1,37 @@
-"""The name that a GGUF file gives its model."""
+"""The name that a GGUF file gives its model, and that of the file in a release."""
 
 import os
+import re
 from dataclasses import replace
 
 from gguf import GGUFValue, GGUFValueType, Keys
 
 from weightmill.errors import WeightmillError, warn
 from weightmill.formats.gguf.model import GgufModel
+from weightmill.gguf_types import label
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.files import is_unicode
 
+LONGEST_STEM = 200  # of a file name's 255 bytes
 _PHI3_TOKENS = {"</s>", "<unk>", "<s>", "<|endoftext|>"}
 
 
 def model_name(settings: Settings) -> str | None:
     """Never a local folder's name, which would make the bytes depend on where the source lies."""
     if settings.model_name is not None or os.path.isabs(settings.source):
-        return settings.model_name
+        return settings.model_name or None
     return settings.source.rpartition("/")[2]
+
+
+def file_stem(name: str, dtype: str) -> str:
+    """By GGUF's naming convention, without what some system forbids in a file's name."""
+    plain = re.sub(r'[\s\x00-\x1f/\\:*?"<>|]+', "-", name.strip()).lstrip(".-")
+    if not plain or len(plain.encode(errors="replace")) > LONGEST_STEM:
+        raise WeightmillError(
+            f"model_name={name:.80} cannot name a file. Choose one of 1 to {LONGEST_STEM} bytes, "
+            "such as Acme-1B."
+        )
+    return f"{plain}-{label(dtype)}"
 
 
 def named(model: GgufModel, settings: Settings) -> GgufModel:
@@ -26,7 +40,12 @@ def named(model: GgufModel, settings: Settings) -> GgufModel:
         return model
     if not is_unicode(name):
         raise WeightmillError(f"model_name={name!a} is not UTF-8 text.")
-    _check_effect(model, name)
+    if not _can_be_named(model, name):
+        fault = f"llama.cpp would take a model named {name} for Phi-3, and fail to load it"
+        if settings.model_name is not None:
+            raise WeightmillError(f"{fault}. Choose a model_name without phi-3 or phi3 in it.")
+        warn(f"{fault}. The file has no name unless you set model_name.")
+        return model
     field = {Keys.General.NAME: GGUFValue(name, GGUFValueType.STRING)}
     is_copied = Keys.General.ARCHITECTURE in model.fields
     return replace(model, fields={**({} if is_copied else field), **model.fields, **field})
@@ -36,20 +55,18 @@ def _says_phi3(name: str) -> bool:
     return "phi-3" in name.lower() or "phi3" in name.lower()
 
 
-def _check_effect(model: GgufModel, name: str) -> None:
-    """llama.cpp tokenises a model as Phi-3 if its name says that it is one."""
+def _can_be_named(model: GgufModel, name: str) -> bool:
+    """llama.cpp tokenises a model as Phi-3 if its name says so, and then wants certain tokens."""
     own = model.fields.get(Keys.General.NAME)
     was_phi3 = own is not None and _says_phi3(str(own.value))
     tokens = model.tokenizer.get(Keys.Tokenizer.LIST)
     if tokens is None or _says_phi3(name) == was_phi3:
-        return
+        return True
     if not was_phi3 and _PHI3_TOKENS.difference(tokens.value):
-        raise WeightmillError(
-            f"llama.cpp would take a model named {name} for Phi-3, and fail to load it for want "
-            "of that model's tokens. Set a model_name without phi-3 or phi3 in it."
-        )
+        return False
     if was_phi3 or model.architecture not in ("phi3", "phimoe"):
         warn(
-            "llama.cpp drops the spaces after special tokens if, and only if, a model's name "
-            f"holds phi-3 or phi3. The name {name} therefore changes how this one tokenises."
+            "llama.cpp drops the spaces after special tokens only if a model's name holds phi-3 "
+            f"or phi3. The name {name} therefore changes how this one tokenises."
         )
+    return True
