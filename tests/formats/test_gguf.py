@@ -8,15 +8,16 @@ import gguf
 import numpy as np
 import pytest
 from fuzzing import fuzz
-from gguf_files import fields_of, tensors_of, write_gguf
+from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_gguf
 from models import FAMILIES, NATIVE, tiny_model
 from safetensors.numpy import load_file, save_file
-from support import VECTORS, build, finish, plan, settings_for, start
+from support import VECTORS, build, settings_for
 from tokenizer_files import edit_json
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf import read as gguf_reader
 from weightmill.formats.inputs import Sources
+from weightmill.layout import Export
 from weightmill.sources.tokenizers.spelling import token_bytes
 
 TYPE = gguf.GGMLQuantizationType
@@ -61,11 +62,11 @@ def test_rows_that_do_not_divide_into_blocks_are_f16(tmp_path, dtype):
     assert tensors["blk.0.ffn_up.weight"].tensor_type.name.lower().startswith(dtype)
 
 
-def test_the_start_of_a_k_quant_keeps_each_tensors_own_type(tmp_path):
+def test_what_llama_quantize_starts_from_keeps_each_tensors_own_type(tmp_path):
     source = tiny_model("llama", tmp_path / "source")
     head = "lm_head.weight"
     edit_weights(source, lambda tensors: tensors.update({head: tensors[head].astype(np.float16)}))
-    tensors = tensors_of(write_gguf(source, dtype="q4_k_m"))
+    tensors = tensors_of(write_gguf(source, dtype="iq3_m"))
     narrow = {name: t.tensor_type for name, t in tensors.items() if t.tensor_type != TYPE.F32}
     assert narrow == {"output.weight": TYPE.F16}
 
@@ -78,14 +79,14 @@ def test_the_engine_gives_the_same_bytes_from_any_folder_and_from_a_pap(mixtral,
     assert build(tmp_path / "c", "model.gguf", source=pap, dtype="q8").read_bytes() == expected
 
 
-def test_an_edited_template_encodes_no_weight(mixtral, tmp_path):
+def test_an_edited_template_changes_only_the_tokenizers_part(mixtral, tmp_path):
     source = shutil.copytree(mixtral, tmp_path / "source")
-    build(tmp_path, "model.gguf", source=source)
+    before = recipes_of(pieces_of(source))
     edit_json(source / "tokenizer_config.json", lambda config: config.update(chat_template="new"))
-    job = start(tmp_path, "model.gguf", source=source)
-    parts = plan(job)
-    assert [part["rule"] for part in parts] == ["export_tokenizer"]
-    assert fields_of(finish(job, parts))["tokenizer.chat_template"] == "new"
+    assert recipes_of(pieces_of(source)) == before
+    exports = [p for p in pieces_of(source) if isinstance(p, Export)]
+    assert [b"chat_template" in export.data for export in exports] == [True]
+    assert fields_of(write_gguf(source))["tokenizer.chat_template"] == "new"
 
 
 def test_nan_names_its_own_expert(mixtral, tmp_path):
@@ -96,11 +97,11 @@ def test_nan_names_its_own_expert(mixtral, tmp_path):
         write_gguf(source, dtype="q8")
 
 
-def test_a_tied_model_whose_head_differs_is_refused(tmp_path):
+def test_a_tied_model_whose_head_differs_keeps_both(tmp_path, capsys):
     source = tiny_model("llama", tmp_path / "source")
     edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
-    with pytest.raises(WeightmillError, match="lm_head"):
-        build(tmp_path, "model.gguf", source=source)
+    assert "output.weight" in tensors_of(write_gguf(source))
+    assert "lm_head.weight differs" in capsys.readouterr().err
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -110,7 +111,7 @@ LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fact
 @pytest.mark.parametrize(
     ("family", "config", "named"),
     [
-        (NATIVE, {}, "parlz_gpt_moe"),
+        (NATIVE, {}, "no graph for the Parlz"),
         ("llama", {"hidden_act": "relu"}, "activation relu"),
         ("gpt2", {"activation_function": "gelu"}, "activation gelu"),
         ("gpt2", {"scale_attn_weights": False}, "attention scale 1"),

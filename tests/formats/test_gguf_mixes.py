@@ -1,7 +1,7 @@
 """Each tensor gets the type and the bytes that llama-quantize gives it."""
 
 import pytest
-from gguf_files import tensors_of, write_gguf
+from gguf_files import pieces_of, tensors_of, write_gguf
 from gguf_sources import (
     dense,
     dry_run,
@@ -18,7 +18,6 @@ from support import settings_for
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf import encodings
 from weightmill.formats.gguf.source import open_gguf
-from weightmill.formats.gguf.write import describe
 from weightmill.formats.inputs import Sources
 from weightmill.gguf_types import MIXES, overrides
 from weightmill.tensors.recipes.recipe import Recipe
@@ -125,8 +124,7 @@ def test_large_tensors_are_cut_without_changing_a_byte(tmp_path, monkeypatch):
     monkeypatch.setattr(encodings, "MOST_VALUES", 5 * 256)
     for settings, expected in zip(cases, whole, strict=True):
         assert write_gguf(source, **settings).read_bytes() == expected
-        resolved = settings_for(tmp_path, source=source, **settings)
-        pieces = describe(Sources(resolved), resolved)
+        pieces = pieces_of(source, **settings)
         assert max(p.tensor.size for p in pieces if isinstance(p, Recipe)) == 5 * 256
 
 
