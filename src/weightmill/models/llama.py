@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightmill.models.decoder.anatomy import ATTENTION, FEED_FORWARD
-from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.decoder.model import DecoderConfig, Rope
 from weightmill.models.decoder.rope import read_rope
 from weightmill.models.gguf.names import ALL_BIASES, Architecture
 from weightmill.models.reading.family import ACTIVATIONS, Family, Names
@@ -38,6 +38,7 @@ NAMES: Names = {
     "lm_head": "lm_head",
 }
 
+WINDOW_ROPE = ("window_rope", "window_rope.theta")  # for the `carries` of an architecture
 ARCHITECTURE = Architecture("llama", ALL_BIASES, adjacent_pairs=True, rope_factors=True)
 
 
@@ -77,6 +78,18 @@ def sliding_layers(fields: Fields, otherwise: Sequence[bool]) -> Sequence[bool]:
     kinds = ("full_attention", "sliding_attention")
     types = fields.choices("layer_types", kinds, [kinds[slides] for slides in otherwise])
     return [kind == "sliding_attention" for kind in types]
+
+
+def periodic_windows(fields: Fields, n_layer: int, period: int) -> tuple[int, ...]:
+    """The window in all layers but every `period`-th, unless the config lists them."""
+    window, usual = sliding_window(fields), [(n + 1) % period > 0 for n in range(n_layer)]
+    return tuple(window * slides for slides in sliding_layers(fields, usual))
+
+
+def window_rope(fields: Fields, config: DecoderConfig, theta: str | float) -> Rope | None:
+    """The rotary positions of the layers with a window, if there are any."""
+    rope = read_rope(fields, config.max_seq_len, layer_type="sliding_attention", theta=theta)
+    return rope if any(config.sliding_windows) else None
 
 
 def read_config(fields: Fields) -> DecoderConfig:

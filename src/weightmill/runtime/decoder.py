@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
-from weightmill.models.decoder.model import Decoder, Experts
+from weightmill.models.decoder.model import Decoder, Experts, Rope
 from weightmill.models.decoder.rope import frequencies
 from weightmill.runtime.weights import KEPT_BYTES, Weights
 
 # Tokens that go through the layers together. It bounds the attention scores of a long prompt.
 BATCH = 256
+
+Rotation = Callable[[Array], Array]
 
 
 def _sigmoid(x: Array) -> Array:
@@ -23,6 +26,11 @@ def _sigmoid(x: Array) -> Array:
 def _softmax(x: Array) -> Array:
     weights = np.exp(x - x.max(axis=-1, keepdims=True))
     result: Array = weights / weights.sum(axis=-1, keepdims=True)
+    return result
+
+
+def _capped(x: Array, cap: float) -> Array:
+    result: Array = cap * np.tanh(x / cap) if cap else x
     return result
 
 
@@ -42,13 +50,15 @@ class Runner:
         """Matrices beyond `kept_bytes` are decoded again at each use."""
         self._config = config = model.config
         self._weights = Weights(model.tensors, kept_bytes)
-        self._frequencies = frequencies(config.rope, config.head_dim) if config.rope else None
+        self._ropes = {rope for rope in (config.rope, config.window_rope) if rope}
         self.context = config.max_seq_len
         self.reset()
 
-    def reset(self) -> None:
+    def reset(self, length: int = 0) -> None:
+        """`length` is that of the text to come, on which LongRoPE's frequencies depend."""
         config = self._config
-        self._position = 0
+        self._position, self._fed = 0, list[int]()
+        self._frequencies = {r: frequencies(r, config.head_dim, length) for r in self._ropes}
         # For each layer, (keys and values, heads, positions, head_dim). It grows as it fills.
         self._caches = [np.empty((2, config.n_kv_head, 0, config.head_dim), np.float32)]
         self._caches *= config.n_layer
@@ -72,17 +82,25 @@ class Runner:
         for number in ids:
             if not 0 <= number < size:
                 raise WeightmillError(f"The model has {size} tokens, and none has id {number}.")
+        length, earlier = self._position + len(ids), list[int]()
+        limits = (rope.original_max_seq_len for rope in self._ropes if rope.scaling == "longrope")
+        if any(self._position <= limit < length for limit in limits):
+            # The frequencies change for the whole text, so the cached keys are void.
+            earlier = self._fed
+            self.reset(length)
+        ids = [*earlier, *ids]
+        self._fed += ids
         states = np.empty((len(ids), self._config.d_model), np.float32)
         for start in range(0, len(ids), BATCH):
             states[start : start + BATCH] = self._forward(ids[start : start + BATCH])
-        return states
+        return states[len(earlier) :]
 
     @np.errstate(all="ignore")
     def _logits(self, states: Array) -> Array:
         head = "wte" if self._config.tied else "lm_head"
         logits = self._weights.apply(head, self._norm("norm_final", states))
         logits /= self._config.logits_divisor
-        return logits
+        return _capped(logits, self._config.logits_cap)
 
     def _forward(self, ids: Sequence[int]) -> Array:
         config, weights = self._config, self._weights
@@ -90,17 +108,26 @@ class Runner:
         x = weights.rows("wte", ids) * config.embedding_multiplier
         if config.rope is None:
             x += weights.rows("wpe", positions.tolist())
-        rotate = self._rotation(positions)
+        rotations = {rope: self._rotation(rope, positions) for rope in self._ropes}
         for layer in range(config.n_layer):
-            attended = self._attention(layer, self._norm(f"l{layer}.norm1", x), positions, rotate)
-            x += attended * config.residual_multiplier
-            h = self._norm(f"l{layer}.norm2", x)
+            rope = config.rope_of(layer)
+            rotate = rotations[rope] if rope else lambda heads: heads
+            attend = partial(self._attention, layer, positions=positions, rotate=rotate)
+            x += self._branch(f"l{layer}.norm1", attend, x)
             if config.experts and config.experts.mask[layer]:
-                x += self._mixture(f"l{layer}.moe", h, config.experts) * config.residual_multiplier
+                feed = partial(self._mixture, f"l{layer}.moe", experts=config.experts)
             else:
-                x += self._feed_forward(f"l{layer}.ffn", h) * config.residual_multiplier
+                feed = partial(self._feed_forward, f"l{layer}.ffn")
+            x += self._branch(f"l{layer}.norm2", feed, x)
         self._position += len(ids)
         return x
+
+    def _branch(self, norm: str, compute: Callable[[Array], Array], x: Array) -> Array:
+        """What attention or a feed-forward layer adds to the residual stream."""
+        config = self._config
+        y = compute(self._norm(norm, x) if config.pre_norms else x)
+        y = self._norm(f"{norm}_post", y) if config.post_norms else y
+        return y * config.residual_multiplier
 
     def _norm(self, name: str, x: Array) -> Array:
         if self._config.norm == "rms":
@@ -114,32 +141,30 @@ class Runner:
         normed: Array = x / spread * self._weights.vector(name)
         return normed
 
-    def _rotation(self, positions: Array) -> Callable[[Array], Array]:
-        rope = self._config.rope
-        if rope is None or self._frequencies is None:
-            return lambda heads: heads
-        angles = np.outer(positions, self._frequencies)
+    def _rotation(self, rope: Rope, positions: Array) -> Rotation:
+        angles = np.outer(positions, self._frequencies[rope])
         cos = (np.cos(angles) * rope.attention_factor).astype(np.float32)
         sin = (np.sin(angles) * rope.attention_factor).astype(np.float32)
+        pairs = angles.shape[1]
 
         def rotate(heads: Array) -> Array:
-            first, second = np.split(heads, 2, axis=-1)
-            return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+            first, second, rest = np.split(heads, [pairs, 2 * pairs], axis=-1)
+            turned = first * cos - second * sin, second * cos + first * sin
+            return np.concatenate([*turned, rest], -1)
 
         return rotate
 
-    def _attention(
-        self, layer: int, x: Array, positions: Array, rotate: Callable[[Array], Array]
-    ) -> Array:
+    def _attention(self, layer: int, x: Array, positions: Array, rotate: Rotation) -> Array:
         config, name = self._config, f"l{layer}.attn"
-        q, k, v = (
-            self._weights.apply(f"{name}.{matrix}", x)
-            .reshape(len(x), -1, config.head_dim)
-            .transpose(1, 0, 2)
-            for matrix in ("wq", "wk", "wv")
-        )
-        if config.qk_norm:
-            q, k = self._rms_norm(f"{name}.q_norm", q), self._rms_norm(f"{name}.k_norm", k)
+
+        def heads(matrix: str) -> Array:
+            y = self._weights.apply(f"{name}.w{matrix}", x)
+            if config.qk_norm and matrix != "v":
+                width = y.shape[1] if config.qk_norm_across_heads else config.head_dim
+                y = self._rms_norm(f"{name}.{matrix}_norm", y.reshape(-1, width))
+            return y.reshape(len(x), -1, config.head_dim).transpose(1, 0, 2)
+
+        q, k, v = map(heads, "qkv")
         window = config.sliding_windows[layer] if config.sliding_windows else 0
         first = max(0, self._position - window + 1) if window else 0
         keys, values = self._remember(layer, rotate(k), v)[:, :, np.newaxis, first:]
@@ -147,7 +172,7 @@ class Runner:
         hidden = (distance < 0) | (distance >= (window or self.context))
         groups = rotate(q).reshape(config.n_kv_head, -1, len(x), config.head_dim)
         scores = groups @ keys.swapaxes(-1, -2) * (config.attention_scale or config.head_dim**-0.5)
-        mixed = _softmax(np.where(hidden, -np.inf, scores)) @ values
+        mixed = _softmax(np.where(hidden, -np.inf, _capped(scores, config.attention_cap))) @ values
         return self._weights.apply(f"{name}.wo", mixed.transpose(2, 0, 1, 3).reshape(len(x), -1))
 
     def _remember(self, layer: int, keys: Array, values: Array) -> Array:

@@ -28,11 +28,27 @@ SCALINGS: Mapping[str, tuple[str, ...]] = {
         "truncate",
         "attention_factor",
     ),
+    "longrope": ("original_max_seq_len", "short_factors", "long_factors", "attention_factor"),
 }
+# Keys that are written only for a model that needs them, with what their absence means.
+OPTIONAL: Mapping[str, Any] = {
+    "pre_norms": True,
+    "post_norms": False,
+    "qk_norm_across_heads": False,
+    "attention_cap": 0.0,
+    "logits_cap": 0.0,
+    "window_rope": None,
+    "unrotated_layers": [],
+}
+_ROPE_KEYS = ("theta", "scaling", "fraction", *(key for keys in SCALINGS.values() for key in keys))
+CARRIED = (*OPTIONAL, *(f"{rope}.{key}" for rope in ("rope", "window_rope") for key in _ROPE_KEYS))
 
 
 def model_metadata(config: DecoderConfig) -> dict[str, Any]:
-    rope, experts = config.rope, config.experts
+    experts = config.experts
+    optional = {key: getattr(config, key) for key in OPTIONAL}
+    optional["window_rope"] = _rope_metadata(config.window_rope)
+    optional["unrotated_layers"] = list(config.unrotated_layers)
     return {
         "norm": config.norm,
         "activation": config.activation,
@@ -41,15 +57,23 @@ def model_metadata(config: DecoderConfig) -> dict[str, Any]:
         "head_dim": config.head_dim,
         "qk_norm": config.qk_norm,
         "biases": list(config.biases),
-        "rope": rope
-        and {key: getattr(rope, key) for key in ("theta", "scaling", *SCALINGS[rope.scaling])},
+        "rope": _rope_metadata(config.rope),
         "sliding_windows": list(config.sliding_windows),
         "routing": experts and {"renormalise": experts.renormalise, "d_shared": experts.d_shared},
         "attention_scale": config.attention_scale,
         "embedding_multiplier": config.embedding_multiplier,
         "residual_multiplier": config.residual_multiplier,
         "logits_divisor": config.logits_divisor,
+        **{key: value for key, value in optional.items() if value != OPTIONAL[key]},
     }
+
+
+def _rope_metadata(rope: Rope | None) -> dict[str, Any] | None:
+    if rope is None:
+        return None
+    keys = ("theta", "scaling", *SCALINGS[rope.scaling], *["fraction"] * (rope.fraction != 1))
+    values = {key: getattr(rope, key) for key in keys}
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
 
 
 def with_metadata(native: DecoderConfig, model: Fields, family: str) -> DecoderConfig:
@@ -71,7 +95,7 @@ def with_metadata(native: DecoderConfig, model: Fields, family: str) -> DecoderC
         head_dim=model.size("head_dim"),
         qk_norm=model.flag("qk_norm"),
         biases=tuple(biases),
-        rope=_read_rope(model.section("rope")) if model.given("rope") else None,
+        rope=_read_rope(model, "rope"),
         sliding_windows=model.whole_numbers("sliding_windows", most=MOST_POSITIONS, count=windows),
         experts=experts
         and replace(
@@ -83,17 +107,31 @@ def with_metadata(native: DecoderConfig, model: Fields, family: str) -> DecoderC
         embedding_multiplier=model.number("embedding_multiplier"),
         residual_multiplier=model.number("residual_multiplier"),
         logits_divisor=model.number("logits_divisor"),
+        pre_norms=model.flag("pre_norms", True),
+        post_norms=model.flag("post_norms"),
+        qk_norm_across_heads=model.flag("qk_norm_across_heads"),
+        attention_cap=model.number("attention_cap", 0, zero=True),
+        logits_cap=model.number("logits_cap", 0, zero=True),
+        window_rope=_read_rope(model, "window_rope"),
+        unrotated_layers=model.whole_numbers("unrotated_layers", most=native.n_layer - 1),
     )
 
 
-def _read_rope(rope: Fields) -> Rope:
+def _read_rope(model: Fields, name: str) -> Rope | None:
+    if not model.given(name):
+        return None
+    rope = model.section(name)
+
     def parameter(key: str) -> Any:
         if key == "original_max_seq_len":
             return rope.size(key, most=MOST_POSITIONS)
+        if key.endswith("_factors"):
+            return rope.numbers(key)
         return rope.flag(key) if key == "truncate" else rope.number(key)
 
     scaling: Any = rope.choice("scaling", {name: name for name in SCALINGS})
-    return Rope(rope.number("theta"), scaling, **{k: parameter(k) for k in SCALINGS[scaling]})
+    parameters = {key: parameter(key) for key in SCALINGS[scaling]}
+    return Rope(rope.number("theta"), scaling, fraction=rope.number("fraction", 1), **parameters)
 
 
 def strange_keys(found: Mapping[str, Any], known: Mapping[str, Any]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from weightmill.formats.pap.tokenizer import Tokens, damaged
-from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.decoder.model import DecoderConfig, beyond
 from weightmill.sources.tokenizers.byte_level import ALPHABET, from_bytes
 from weightmill.sources.tokenizers.stages import BYTE_DECODER, steps
 from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
@@ -30,7 +30,8 @@ def model_misfits(config: DecoderConfig) -> Iterator[str]:
         "shared experts": experts and experts.d_shared,
         "multipliers": config.attention_scale is not None or set(multipliers) != {1.0},
     }
-    return (feature for feature, present in features.items() if present)
+    yield from (feature for feature, present in features.items() if present)
+    yield from beyond(config)
 
 
 def tokenizer_misfit(vocabulary: Vocabulary) -> str | None:

@@ -23,7 +23,7 @@ from weightmill.formats.pap.header import (
     sized,
 )
 from weightmill.formats.pap.json import canonical_json
-from weightmill.formats.pap.metadata import model_metadata
+from weightmill.formats.pap.metadata import CARRIED, model_metadata
 from weightmill.formats.pap.native import model_misfits, renumbering, tokenizer_misfit
 from weightmill.formats.pap.tokenizer import (
     tokenizer_metadata,
@@ -60,7 +60,7 @@ def describe(sources: Sources, settings: Settings) -> Layout:
 
 
 def choose_version(model: Decoder, asked: str) -> int:
-    if missing := beyond(model.config):
+    if missing := beyond(model.config, CARRIED):
         raise WrongTarget(f".pap has no place for what this model has: {'; '.join(missing)}.")
     if asked == "2":
         return 2

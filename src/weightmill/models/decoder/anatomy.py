@@ -106,6 +106,8 @@ def contradictions(config: DecoderConfig) -> Iterator[str]:
         yield f"the head size is {config.head_dim}, and must be from 1 to {MOST_HEAD_DIM}"
     if rope is None and config.n_head * config.head_dim != config.d_model:
         yield f"a width of {config.d_model} does not divide among {config.n_head} heads"
+    if rope is None and (config.window_rope or config.unrotated_layers):
+        yield "layers cannot differ in rotary positions that the model lacks"
     for each in filter(None, (rope, config.window_rope)):
         yield from rope_contradictions(each, config.head_dim)
     sparse = sum(experts.mask) if experts else 0

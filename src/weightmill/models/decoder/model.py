@@ -135,6 +135,8 @@ _IN_WORDS = {
     "attention_cap": "capped attention scores",
     "logits_cap": "capped logits",
     "window_rope": "other rotary frequencies in the layers with a window",
+    "window_rope.scaling": "rotary scaling in the layers with a window",
+    "window_rope.factor": "rotary scaling in the layers with a window",
     "unrotated_layers": "layers without rotary positions",
     "rope.fraction": "heads that rotate in part",
     "rope.short_factors": "LongRoPE scaling",

@@ -63,28 +63,32 @@ def read_rope(
     *,
     partial: str | None = None,
     layer_type: str | None = None,
-    theta: str = "rope_theta",
+    theta: str | float = "rope_theta",
 ) -> Rope:
     """Where transformers 4's and 5's spellings are both present, choose as transformers does.
 
-    `theta` is transformers 4's key for the base, and `partial` its key for the part of a head that
-    rotates, in a family that has one. `layer_type` is for a family with parameters for
-    "full_attention" and for "sliding_attention"; transformers 4's scaling is the former's.
+    `theta` is transformers 4's key for the base, or the base that it takes. `partial` is its key
+    for the part of a head that rotates, in a family that has one. `layer_type` is for a family
+    with parameters for "full_attention" and for "sliding_attention"; transformers 4's scaling is
+    the former's.
     """
     key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-    fields.known("rope_scaling", "rope_parameters", theta)
+    fields.known("rope_scaling", "rope_parameters")
+    base = fields.number(theta) if isinstance(theta, str) else theta
     scaling = fields.section(key)
     if layer_type == "sliding_attention" or (layer_type and key == "rope_parameters"):
         scaling = fields.section("rope_parameters").section(layer_type)
     part = partial or "partial_rotary_factor"
     fraction = fields.number(part, fields.defaults.get(part, 1))
     rope = Rope(
-        scaling.number("rope_theta") if scaling.given("rope_theta") else fields.number(theta),
+        scaling.number("rope_theta", base),
         fraction=scaling.number("partial_rotary_factor", fraction),
     )
     if rope.fraction != 1 and not partial:
         fields.unsupported("partial_rotary_factor is not supported. Whole heads must rotate.")
     kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind in ("su", "yarn") and scaling.given("long_factor"):  # Phi-3's first names for it
+        kind = "longrope"
     if any(isinstance(value, dict) for value in scaling.values.values()):
         fields.unsupported(f"{key} differs by layer type, which is not supported.")
     elif kind == "linear":

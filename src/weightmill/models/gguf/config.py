@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from weightmill.errors import warn
-from weightmill.models.decoder.model import DecoderConfig, Experts, Rope, beyond
+from weightmill.models.decoder.model import DecoderConfig, Experts, beyond
 from weightmill.models.gguf.draft import Draft
 from weightmill.models.gguf.names import Architecture
 from weightmill.models.gguf.rope import add_rope, needs_factors
@@ -33,8 +33,6 @@ def differences(config: DecoderConfig, architecture: Architecture) -> Iterator[s
         yield f"a sliding window of {window} tokens (context_length={window} stays inside it)"
     if config.rope and not architecture.rope_factors and (kind := needs_factors(config.rope)):
         yield kind
-    if config.window_rope and config.window_rope != Rope(config.window_rope.theta):
-        yield "rotary scaling in the layers with a window"
     yield from _constant_differences(config, architecture)
     if config.experts:
         yield from _routing_differences(config.experts, architecture)
@@ -72,13 +70,20 @@ def period(windows: Sequence[int]) -> int | None:
     return every if list(windows) == regular else None
 
 
-def add_sizes(file: Draft, config: DecoderConfig) -> None:
-    """The fields that every graph with one kind of attention reads, but for the context."""
+def mixes_windows(config: DecoderConfig) -> bool:
+    """Whether some layers have a window and some have none. llama.cpp's windows need both."""
+    return any(config.sliding_windows) and not all(config.sliding_windows)
+
+
+def add_sizes(
+    file: Draft, config: DecoderConfig, d_ff: Sequence[int] = (), n_kv_head: Sequence[int] = ()
+) -> None:
+    """The sizes that every graph reads, but for the context. Two of them may be given by layer."""
     writer = file.writer
     writer.add_embedding_length(config.d_model)
-    writer.add_feed_forward_length(config.d_ff)
+    writer.add_feed_forward_length(list(d_ff) or config.d_ff)
     writer.add_head_count(config.n_head)
-    writer.add_head_count_kv(config.n_kv_head)
+    writer.add_head_count_kv(list(n_kv_head) or config.n_kv_head)
     writer.add_key_length(config.head_dim)
     writer.add_value_length(config.head_dim)
     if config.norm == "rms":
@@ -128,7 +133,6 @@ def add_config(file: Draft, config: DecoderConfig, architecture: Architecture) -
 
 
 def _add_windows(file: Draft, config: DecoderConfig) -> None:
-    """Written for a model without windows too, because some graphs assume one."""
     writer, rope = file.writer, config.window_rope or config.rope
     writer.add_sliding_window(_window(config))
     writer.add_sliding_window_pattern(period(config.sliding_windows) or 1)

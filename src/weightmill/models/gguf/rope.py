@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from gguf import RopeScalingType
 
 from weightmill.models.decoder.model import Rope
 from weightmill.models.decoder.rope import frequencies
@@ -14,6 +13,8 @@ from weightmill.tensors.recipes.tensor import constant
 
 def add_rope(file: Draft, rope: Rope, head_dim: int, *, factors: bool = False) -> None:
     """`factors` is for a graph that reads rope_freqs, and so can have any scaling."""
+    from gguf import RopeScalingType  # A family's file imports this one for other formats too.
+
     writer, tables = file.writer, {}
     writer.add_rope_dimension_count(rope.width(head_dim))
     writer.add_rope_freq_base(rope.theta)

@@ -1,10 +1,11 @@
 """The decoder view as llama.cpp wants it: its tensors named, ordered, permuted and stacked."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from weightmill.errors import WrongTarget
 from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.config import add_config, differences
+from weightmill.models.gguf.config import add_config, differences, mixes_windows
 from weightmill.models.gguf.draft import Draft
 from weightmill.models.gguf.names import (
     AFTER_LAYERS,
@@ -24,6 +25,10 @@ _ALWAYS_F32 = frozenset({"wpe", "moe.router", "moe.shared.router"})
 def place_decoder(
     file: Draft, config: DecoderConfig, tensors: Mapping[str, Tensor], architecture: Architecture
 ) -> None:
+    if not mixes_windows(config):
+        architecture = replace(architecture, windows=False)
+        if config.window_rope:
+            config = replace(config, rope=config.window_rope, window_rope=None)
     if found := list(differences(config, architecture)):
         file.refuse(*found)
     add_config(file, config, architecture)
