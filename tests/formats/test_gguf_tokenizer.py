@@ -22,11 +22,16 @@ ROWS = 2048
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
 PATTERNS = {known[0].name: patterns for patterns, known in gguf_splitting.KNOWN.items()}
 FRAGMENTS = [*"aBéÉяЯ水の한कि\u03011²  \n\t\xa0\u3000./$+~🦙—_", "23", "  ", "\r\n", "'s", "'T"]
+WHOLE_WORDS = ("llama-bpe", "tekken", "youtu")
 INEXACT_AT = {
     "tekken": "ÉЯि\u0301",
     "gpt-4o": "ÉЯि\u0301",
     "deepseek-coder": "\xa0\u3000",
+    "deepseek-llm": "\xa0\u3000",
     "deepseek-v3": "~",
+    "kimi-k2": "BÉЯ'Tि\u0301",
+    "youtu": "BÉЯ'Tि\u0301",
+    "tiny_aya": "BÉЯ'Tि\u0301123²",
 }
 
 
@@ -69,7 +74,7 @@ def source_ids(tokenizer, samples=SAMPLES):
         ("qwen2", splitting_on(QWEN_SPLIT), False),
         ("dbrx", splitting_on(*PATTERNS["llama-bpe"], behavior="removed", invert=True), False),
         *(
-            (name, splitting_on(*patterns), name in ("llama-bpe", "tekken"))
+            (name, splitting_on(*patterns), name in WHOLE_WORDS)
             for name, patterns in PATTERNS.items()
         ),
     ],
@@ -81,13 +86,14 @@ def test_each_known_splitting_gives_the_same_ids(
     path = with_tokenizer(source, tokenizer)
     assert fields_of(path)["tokenizer.ggml.pre"] == name
     assert ("warning" in capsys.readouterr().err) == (name in INEXACT_AT)
-    assert llama_ids(path) == source_ids(tokenizer)
+    samples = [text.lower() for text in SAMPLES] if "B" in INEXACT_AT.get(name, "") else SAMPLES
+    assert llama_ids(path, samples) == source_ids(tokenizer, samples)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_on_random_text_only_what_is_warned_of_differs(source, name):
     pairs = [first + second for first in FRAGMENTS for second in FRAGMENTS]
-    whole = name in ("llama-bpe", "tekken")
+    whole = name in WHOLE_WORDS
     tokenizer = byte_bpe(splitting_on(*PATTERNS[name]), ROWS, True, pairs, ignore_merges=whole)
     safe = [fragment for fragment in FRAGMENTS if fragment not in INEXACT_AT.get(name, "")]
     text = "".join(random.Random(0).choices(safe, k=10_000))
@@ -185,7 +191,9 @@ def test_small_differences_are_warned_of(source, capsys):
     tokenizer = byte_bpe(ignore_merges=True)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
-    tokenizer.post_processor = processors.TemplateProcessing("<mask> $A", None, [("<mask>", 320)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        f"<mask> {END} $A", None, [("<mask>", 320), (END, 0)]
+    )
     with_tokenizer(source, tokenizer)
     warnings = capsys.readouterr().err
     for cause in ("ignore_merges", "NFC", "lstrip", "the source uses '<mask>'"):

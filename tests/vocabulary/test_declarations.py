@@ -70,7 +70,7 @@ def test_a_fine_tune_may_rename_a_reserved_piece(tmp_path):
 def test_a_token_beyond_the_embedding_is_named(folder):
     with pytest.raises(WeightmillError, match=r"'<b>'.* id 301.* 301 rows"):
         vocabulary_in(folder, 301)
-    write_json(folder / "tokenizer_config.json", {"pad_token": "[PAD]"})
+    write_json(folder / "tokenizer_config.json", {"pad_token": "[PAD]", "eos_token": "[PAD]"})
     with pytest.raises(WeightmillError, match=r"'\[PAD\]'.* id 302"):
         vocabulary_in(folder, 302)
 
@@ -105,7 +105,7 @@ def test_a_damaged_tokenizer_json_is_refused(folder, damage, message):
         ("tokenizer.model", b"IQ== 0\nIg== 1\n", "not a SentencePiece model"),
         ("tokenizer.model", b"", "not a SentencePiece model"),
         ("tokenizer.json", b"{", "not valid JSON"),
-        ("tokenizer.json", Tokenizer(models.WordPiece()).to_str().encode(), "WordPiece"),
+        ("tokenizer.json", Tokenizer(models.WordLevel()).to_str().encode(), "WordLevel"),
     ],
 )
 def test_a_missing_or_foreign_tokenizer_is_refused(tmp_path, file, content, message):

@@ -46,6 +46,8 @@ def embedding_rows(checkpoint: Checkpoint) -> int:
 
 
 def layout(vocabulary: Vocabulary) -> Layout:
+    if vocabulary.kind == "wordpiece":
+        raise WrongTarget("model_tokenizer.bin cannot hold a WordPiece tokenizer.")
     _warn_of_differences(vocabulary)
     records = _byte_level(vocabulary) if vocabulary.kind == "byte_bpe" else _pieces(vocabulary)
     longest = max(len(text) for _, text in records)

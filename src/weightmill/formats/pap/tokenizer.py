@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from weightmill.errors import WeightmillError
+from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.pap.header import U32, sized
 from weightmill.formats.pap.json import canonical_json
 from weightmill.models.reading.fields import Fields
@@ -67,6 +67,8 @@ def damaged(label: str, fault: str) -> WeightmillError:
 
 
 def tokenizer_metadata(vocabulary: Vocabulary, raw: Sequence[bytes]) -> dict[str, Any]:
+    if vocabulary.kind not in KINDS:
+        raise WrongTarget("A .pap file cannot hold a WordPiece tokenizer.")
     return {
         "kind": vocabulary.kind,
         "format": "tokenizers" if vocabulary.sentencepiece is None else "sentencepiece",

@@ -1,32 +1,51 @@
 """What the small files beside a tokenizer declare: special tokens, added tokens and templates."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from weightmill.errors import WeightmillError
+from weightmill.errors import WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json, reading
 
 LARGEST_FILE = 128 << 20
-ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
+# In the order in which transformers appends those that a vocabulary lacks. eot ends a turn.
+ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "eot")
 _WRONG_SHAPE = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 _END = "<|endoftext|>"
+_LLAMA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_ROBERTA = {**_LLAMA, "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
 # What transformers' tokenizer classes assume for a role that no file fills.
-_CLASS_ROLES = {
+CLASS_ROLES = {
+    "BertTokenizer": {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    "CodeLlamaTokenizer": {**_LLAMA, "eot": "\u2581<EOT>"},
+    "GemmaTokenizer": {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2Tokenizer": {"bos": _END, "eos": _END, "unk": _END},
+    "GPTNeoXTokenizer": {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"},
+    "LlamaTokenizer": _LLAMA,
     "Qwen2Tokenizer": {"eos": _END, "unk": _END, "pad": _END},
-    "LlamaTokenizer": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "Qwen3_5Tokenizer": {"eos": _END, "unk": _END, "pad": _END},
+    "RobertaTokenizer": _ROBERTA,
     "T5Tokenizer": {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
+    "XLMRobertaTokenizer": _ROBERTA,
 }
+# The class that a model_type implies. The first pattern that matches holds.
 _FAMILY_CLASSES = {
+    "bert": "BertTokenizer",
+    "gemma.*": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
     "llama": "LlamaTokenizer",
+    "qwen3_5.*": "Qwen3_5Tokenizer",
+    "qwen[23].*": "Qwen2Tokenizer",
+    "roberta": "RobertaTokenizer",
     "t5": "T5Tokenizer",
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -52,6 +71,7 @@ class Declarations:
     role_ids: Mapping[str, int]  # from config.json and generation_config.json
     stop_ids: tuple[int, ...]
     chat_templates: Mapping[str, str]
+    sampling: Mapping[str, float]
 
 
 @contextmanager
@@ -104,7 +124,7 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
             role: _name(named[f"{role}_token"]) for role in ROLES if named.get(f"{role}_token")
         }
         special_names = (*roles.values(), *_further_special(named))
-        family_class = _FAMILY_CLASSES.get(str(checkpoint.config.get("model_type")), "")
+        family_class = _class_of(str(checkpoint.config.get("model_type")))
         tokenizer_class = (options.get("tokenizer_class") or family_class).removesuffix("Fast")
         added = {
             int(number): added_token(entry)
@@ -115,10 +135,15 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
         for content, number in document("added_tokens.json").items():
             special = content in special_names
             added.setdefault(int(number), Added(as_text(content), special, not special))
-    with well_formed(f"chat_template.json in {checkpoint.label}"):
-        templates = templates or _templates(document("chat_template.json").get("chat_template"))
-    configs = (checkpoint.config, document("generation_config.json"))
-    assumed = _CLASS_ROLES.get(tokenizer_class, {})
+    for name in ("chat_template.json", "processor_config.json"):
+        with well_formed(f"{name} in {checkpoint.label}"):
+            templates = templates or _templates(document(name).get("chat_template"))
+    generation = document("generation_config.json")
+    configs = [checkpoint.config, generation]
+    if isinstance(text := checkpoint.config.get("text_config"), dict):
+        stated = {key for config in configs for key in config if config[key] is not None}
+        configs.append({key: value for key, value in text.items() if key not in stated})
+    assumed = CLASS_ROLES.get(tokenizer_class, {})
     return Declarations(
         options=options,
         tokenizer_class=tokenizer_class,
@@ -134,7 +159,28 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
         },
         stop_ids=tuple(number for config in configs for number in _ids(config.get("eos_token_id"))),
         chat_templates=dict(sorted((_template_files(checkpoint) or templates).items())),
+        sampling=_sampling(generation),
     )
+
+
+def _class_of(family: str) -> str:
+    found = (name for pattern, name in _FAMILY_CLASSES.items() if re.fullmatch(pattern, family))
+    return next(found, "")
+
+
+def _sampling(generation: Mapping[str, Any]) -> dict[str, float]:
+    found = {}
+    for name in SAMPLING:
+        value: Any = generation.get(name)
+        most = 1 if name.endswith("_p") else 2**31 - 1
+        if type(value) in (int, float) and 0 <= value <= most:
+            found[name] = (int if name == "top_k" else float)(value)
+        elif value is not None:
+            warn(
+                f"{name} in generation_config.json is {value!r:.40}, not a number from 0 to "
+                f"{most}, and is left out."
+            )
+    return found
 
 
 def as_text(value: object) -> str:

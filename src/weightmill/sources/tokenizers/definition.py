@@ -2,26 +2,39 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from weightmill.errors import WeightmillError
 from weightmill.sources.tokenizers.declarations import Declarations, added_token, as_text
 from weightmill.sources.tokenizers.merges import Merges, as_pairs
 from weightmill.sources.tokenizers.spelling import SPACE
-from weightmill.sources.tokenizers.stages import BYTE_DECODER, framing, respelled, steps, template
+from weightmill.sources.tokenizers.stages import (
+    BYTE_DECODER,
+    framing,
+    respelled,
+    separator,
+    steps,
+    template,
+)
 from weightmill.sources.tokenizers.table import Table, tabulate
 from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
 
 _LARGEST_SCORE = 3.4e38
+_KINDS: Mapping[str, Literal["piece_bpe", "unigram", "wordpiece"]] = {
+    "BPE": "piece_bpe",
+    "Unigram": "unigram",
+    "WordPiece": "wordpiece",
+}
 
 
 def from_definition(
     document: Mapping[str, Any], declared: Declarations, rows: int, file: str
 ) -> Vocabulary:
     model = document["model"]
-    unigram = _model_type(model, file) == "Unigram"
+    method = _model_type(model, file)
+    unigram = method == "Unigram"
     stages = respelled(document)
-    byte_level = not unigram and any(
+    byte_level = method == "BPE" and any(
         step["type"] == "ByteLevel"
         for stage in ("normalizer", "pre_tokenizer")
         for step in steps(stages, stage)
@@ -30,7 +43,7 @@ def from_definition(
     if unigram:
         own = {piece: number for number, (piece, _) in enumerate(own)}
     added = {entry["id"]: added_token(entry) for entry in document.get("added_tokens") or []}
-    merges = () if unigram else as_pairs(model["merges"], own)
+    merges = as_pairs(model["merges"], own) if method == "BPE" else ()
     table = tabulate(own, added, declared, rows, file)
     "".join(table.tokens).encode()  # JSON can spell half of a surrogate pair.
 
@@ -39,20 +52,24 @@ def from_definition(
         scores = [score for _, score in canonical["vocab"]] + [0.0] * (rows - len(model["vocab"]))
         unknown = canonical["unk_id"]
     else:
-        canonical = _bpe_model(model, table, merges)
+        canonical = _bpe_model(model, table, merges) if method == "BPE" else _words(model, table)
         scores = _scores_by_rank(merges, own, rows)
         unknown = None if canonical["unk_token"] is None else own.get(canonical["unk_token"])
     if not byte_level:
-        _mark_fallbacks(table, table.special.get("unk", unknown), canonical["byte_fallback"])
+        fallback = canonical.get("byte_fallback", False)
+        _mark_fallbacks(table, table.special.get("unk", unknown), fallback)
 
     before, after = _framing(stages, declared, table)
     special = dict(table.special)
     for role, side in (("bos", before), ("eos", after)):
         if len(side) == 1:
             special.setdefault(role, side[0])
+    between = separator(stages)
+    if len(after) == 1 and between in (after * 2, after if method == "WordPiece" else None):
+        special.setdefault("sep", after[0])
     prefix, prefix_after_special = _space_prefix(stages)
     return Vocabulary(
-        kind="unigram" if unigram else "byte_bpe" if byte_level else "piece_bpe",
+        kind="byte_bpe" if byte_level else _KINDS[method],
         tokens=table.tokens,
         types=tuple(table.types),
         scores=tuple(scores),
@@ -76,21 +93,23 @@ def from_definition(
         add_space_prefix=prefix,
         chat_templates=declared.chat_templates,
         space_after_special=prefix_after_special,
+        separator=tuple(between),
+        sampling=declared.sampling,
     )
 
 
 def _model_type(model: Mapping[str, Any], file: str) -> str:
     # Files from before 2021 name no type.
-    implied = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "word-based"
-    found = str(model.get("type") or implied)
+    signs = {"merges": "BPE", "unk_id": "Unigram", "max_input_chars_per_word": "WordPiece"}
+    found = str(model.get("type") or next((signs[k] for k in signs if k in model), "WordLevel"))
     if found == "BPE" and (
         model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     ):
         found = "BPE with word markers"
-    if found not in ("BPE", "Unigram"):
+    if found not in _KINDS:
         raise WeightmillError(
-            f"{file} holds a {found} tokenizer. Supported are byte-level BPE, and BPE and Unigram "
-            "in the manner of SentencePiece."
+            f"{file} holds a {found} tokenizer. Supported are byte-level BPE, WordPiece, and BPE "
+            "and Unigram in the manner of SentencePiece."
         )
     return found
 
@@ -120,6 +139,21 @@ def _bpe_model(model: Mapping[str, Any], table: Table, merges: Merges) -> dict[s
         # Added tokens are listed here too, or the library would close gaps between their ids.
         "vocab": table.ids,
         "merges": merges,
+    }
+
+
+def _words(model: Mapping[str, Any], table: Table) -> dict[str, Any]:
+    unknown, longest = as_text(model["unk_token"]), model.get("max_input_chars_per_word", 100)
+    if unknown not in table.ids:
+        raise ValueError(f"its unk_token {unknown!r:.40} is not among its tokens")
+    if type(longest) is not int or not 0 < longest < 1 << 32:
+        raise ValueError(f"its max_input_chars_per_word is {longest!r:.40}")
+    return {
+        "type": "WordPiece",
+        "unk_token": unknown,
+        "continuing_subword_prefix": as_text(model.get("continuing_subword_prefix", "##")),
+        "max_input_chars_per_word": longest,
+        "vocab": table.ids,
     }
 
 
@@ -153,7 +187,7 @@ def _framing(
     for role, side in (("bos", before), ("eos", after)):
         if declared.options.get(f"add_{role}_token") and role in table.special and not side:
             side.append(table.special[role])
-    for number in (*before, *after):
+    for number in (*before, *after, *separator(stages)):
         if number >= len(table.tokens):
             raise ValueError(f"its post-processor adds id {number}, which is no token's")
     return before, after

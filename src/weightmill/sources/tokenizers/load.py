@@ -1,34 +1,54 @@
 """A checkpoint's tokenizer, in whichever form it was saved."""
 
+import re
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
-from weightmill.errors import WeightmillError
+from weightmill.errors import WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.tokenizers.declarations import Declarations, read_declarations, well_formed
+from weightmill.sources.tokenizers.declarations import (
+    CLASS_ROLES,
+    Declarations,
+    read_declarations,
+    well_formed,
+)
 from weightmill.sources.tokenizers.definition import from_definition
 from weightmill.sources.tokenizers.merges import read_with_lazy_merges
-from weightmill.sources.tokenizers.pieces import from_sentencepiece, piece_scores
+from weightmill.sources.tokenizers.pieces import from_fairseq, from_sentencepiece, piece_scores
+from weightmill.sources.tokenizers.plain_files import from_vocab_and_merges, from_vocab_txt
+from weightmill.sources.tokenizers.tekken import from_tekken
 from weightmill.sources.tokenizers.version_2 import as_version_1
-from weightmill.sources.tokenizers.vocab_merges import as_definition
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 
 MOST_ROWS = 1 << 22
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
+_MISTRAL_PIECES = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
+_FAIRSEQ_FILE = "sentencepiece.bpe.model"
 
 
 def read_vocabulary(checkpoint: Checkpoint, rows: int) -> Vocabulary:
     """The tokenizer, padded to the `rows` of the embedding. tokenizer.json wins over the others."""
-    files = checkpoint.companions
+    files, rows = checkpoint.companions, _checked(rows)
     if "tokenizer.json" in files:
-        return _read_definition(checkpoint, _checked(rows))
+        return _read_definition(checkpoint, rows)
+    if "tekken.json" in files:
+        path, declared = files["tekken.json"], _as_mistral(read_declarations(checkpoint))
+        with well_formed(path):
+            return from_definition(from_tekken(path, rows), declared, rows, path.name)
     if vocabulary := read_sentencepiece(checkpoint, rows):
         return vocabulary
+    declared = read_declarations(checkpoint)
     if "vocab.json" in files and "merges.txt" in files:
-        declared = read_declarations(checkpoint)
-        document = as_definition(files["vocab.json"], files["merges.txt"], declared)
         with well_formed(f"{files['vocab.json']} with merges.txt"):
-            return from_definition(document, declared, _checked(rows), "vocab.json")
+            document = from_vocab_and_merges(files["vocab.json"], files["merges.txt"], declared)
+            return from_definition(document, declared, rows, "vocab.json")
+    if "vocab.txt" in files:
+        declared = replace(declared, assumed_roles=CLASS_ROLES["BertTokenizer"])
+    for name, read in (("vocab.txt", from_vocab_txt), (_FAIRSEQ_FILE, from_fairseq)):
+        if name in files:
+            with well_formed(files[name]):
+                return from_definition(read(files[name], declared), declared, rows, name)
     raise WeightmillError(
         f"{checkpoint.label} has no tokenizer. Copy tokenizer.json, or tokenizer.model, or "
         "vocab.json with merges.txt, from the base model to the folder of the weights."
@@ -41,37 +61,69 @@ def read_sentencepiece(checkpoint: Checkpoint, rows: int) -> Vocabulary | None:
     if path is None:
         return None
     declared = read_declarations(checkpoint)
+    if _MISTRAL_PIECES.fullmatch(path.name):
+        declared = _as_mistral(declared)
     family = str(checkpoint.config.get("model_type"))
     with well_formed(path):
         return from_sentencepiece(path, declared, _checked(rows), family)
 
 
 def _read_definition(checkpoint: Checkpoint, rows: int) -> Vocabulary:
-    path = checkpoint.companions["tokenizer.json"]
-    declared = _without_framing(read_declarations(checkpoint))
+    path, declared = checkpoint.companions["tokenizer.json"], read_declarations(checkpoint)
+    # As in transformers 5, the post-processor of a tokenizer.json alone adds BOS and EOS.
+    silent = replace(declared, options={})
     with well_formed(path):
         document = as_version_1(read_with_lazy_merges(path))
-        vocabulary = from_definition(document, declared, rows, path.name)
+        vocabulary = from_definition(document, silent, rows, path.name)
+    del document
+    _warn_of_overridden_framing(declared, vocabulary)
     pieces = _sentencepiece_file(checkpoint)
     if vocabulary.kind != "piece_bpe" or pieces is None:
         return vocabulary
-    # Runtimes that merge by score want the model's own, which tokenizer.json lost.
-    scores = piece_scores(pieces)
-    if not all(first + second in scores for first, second in vocabulary.merges):
+    return _with_own_scores(vocabulary, piece_scores(pieces))
+
+
+def _with_own_scores(vocabulary: Vocabulary, scores: dict[str, float]) -> Vocabulary:
+    """The model's own scores, which tokenizer.json lost, unless they would merge otherwise.
+
+    transformers 5 ranks merges by id. Llama's model scores runs of spaces last, whatever their ids.
+    """
+    made = dict.fromkeys(map("".join, vocabulary.merges))
+    if not made.keys() <= scores.keys() or any(scores[a] <= scores[b] for a, b in pairwise(made)):
         return vocabulary
     return replace(vocabulary, scores=tuple(scores.get(token, 0.0) for token in vocabulary.tokens))
 
 
-def _without_framing(declared: Declarations) -> Declarations:
-    """As in transformers 5, the post-processor of a tokenizer.json alone adds BOS and EOS."""
+def _warn_of_overridden_framing(declared: Declarations, vocabulary: Vocabulary) -> None:
+    for role, added in (("bos", vocabulary.add_bos), ("eos", vocabulary.add_eos)):
+        wanted = declared.options.get(f"add_{role}_token")
+        if isinstance(wanted, bool) and wanted != added and role in vocabulary.special:
+            warn(
+                f"tokenizer_config.json has add_{role}_token: {str(wanted).lower()}, but the "
+                f"post-processor of tokenizer.json {'adds' if added else 'does not add'} "
+                f"{role.upper()}. The post-processor decides, as in transformers 5. If the model "
+                "was trained the other way, set the option on the tokenizer and save it again."
+            )
+
+
+def _as_mistral(declared: Declarations) -> Declarations:
+    """Mistral's own library starts every text with BOS, and has its chat format in its code."""
+    if not declared.chat_templates:
+        warn(
+            "Mistral's own tokenizer files hold no chat template. For a chat model, put its "
+            "chat_template.jinja beside them."
+        )
     return replace(
-        declared, options={**declared.options, "add_bos_token": False, "add_eos_token": False}
+        declared,
+        options={"add_bos_token": True, "legacy": True, **declared.options},
+        assumed_roles={**CLASS_ROLES["LlamaTokenizer"], "pad": "<pad>"},
     )
 
 
 def _sentencepiece_file(checkpoint: Checkpoint) -> Path | None:
     files = checkpoint.companions
-    return next((files[name] for name in _SENTENCEPIECE_FILES if name in files), None)
+    names = (*_SENTENCEPIECE_FILES, *sorted(filter(_MISTRAL_PIECES.fullmatch, files), reverse=True))
+    return next((files[name] for name in names if name in files), None)
 
 
 def _checked(rows: int) -> int:

@@ -1,12 +1,16 @@
 """A SentencePiece model as a vocabulary."""
 
+from base64 import b64encode
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from weightmill.errors import WeightmillError
-from weightmill.sources.tokenizers.declarations import Declarations, read_limited
-from weightmill.sources.tokenizers.table import tabulate
+from weightmill.errors import WeightmillError, warn
+from weightmill.sources.tokenizers.declarations import Added, Declarations, read_limited
+from weightmill.sources.tokenizers.plain_files import cls_and_sep
+from weightmill.sources.tokenizers.spelling import SPACE
+from weightmill.sources.tokenizers.stages import joined
+from weightmill.sources.tokenizers.table import Table, tabulate
 from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
 
 _UNIGRAM, _BPE = 1, 2
@@ -59,6 +63,7 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
     own_roles = {role: getattr(loaded, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
     declared = replace(
         declared,
+        added={**_sentinels(declared, pieces, rows), **declared.added},
         assumed_roles={role: pieces[number] for role, number in own_roles.items() if number >= 0},
     )
     table = tabulate(
@@ -70,6 +75,7 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
             table.types[number] = TokenType(piece.type)
 
     options = declared.options
+    _warn_of_guesses(path.name, declared, table)
     prefix = model.normalizer_spec.add_dummy_prefix and options.get("add_prefix_space") is not False
     # Without the setting, transformers' Llama class is not "legacy", and its general class is.
     legacy = family != "llama" if options.get("legacy") is None else bool(options["legacy"])
@@ -89,7 +95,61 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
         add_space_prefix=prefix,
         chat_templates=declared.chat_templates,
         space_after_special=prefix and legacy,
+        sampling=declared.sampling,
     )
+
+
+def _sentinels(declared: Declarations, pieces: list[str], rows: int) -> dict[int, Added]:
+    """T5's class appends its <extra_id_N> to the model's pieces, counting down."""
+    count = declared.options.get("extra_ids", 100)
+    listed = {*pieces, *(token.content for token in declared.added.values())}
+    if declared.tokenizer_class != "T5Tokenizer" or "<extra_id_0>" in listed:
+        return {}
+    last = len(pieces) + count - 1
+    return {
+        number: Added(f"<extra_id_{last - number}>", special=True, normalized=False)
+        for number in range(len(pieces), min(last + 1, rows))
+    }
+
+
+def _warn_of_guesses(file: str, declared: Declarations, table: Table) -> None:
+    if "bos" in table.special and declared.options.get("add_bos_token") is None:
+        warn(
+            f"Nothing beside {file} says whether a text starts with BOS, so none is added, as in "
+            "transformers 5. Most models need it: set add_bos_token in tokenizer_config.json."
+        )
+    if names := [t.content for t in table.added.values() if t.lstrip or t.rstrip or t.single_word]:
+        warn(
+            f"lstrip, rstrip and single_word, as on {names[0]!r}, are not kept with {file} alone, "
+            "so text beside such a token may get other ids. Put the model's tokenizer.json there."
+        )
+
+
+def from_fairseq(path: Path, declared: Declarations) -> dict[str, Any]:
+    """XLM-RoBERTa's model as a tokenizer.json. Its ids are not SentencePiece's own."""
+    if declared.tokenizer_class != "XLMRobertaTokenizer":
+        raise WeightmillError(
+            f"{path} is numbered by its tokenizer's class, and only XLMRobertaTokenizer's way is "
+            "known. Put the model's tokenizer.json beside it."
+        )
+    model = parse_model(read_limited(path), path)
+    names = {**declared.assumed_roles, **declared.roles}
+    pieces = [
+        *([names[role], 0.0] for role in ("bos", "pad", "eos", "unk")),
+        *([piece.piece, piece.score] for piece in model.pieces[3:]),
+        [names["mask"], 0.0],
+    ]
+    table = b64encode(model.normalizer_spec.precompiled_charsmap).decode()
+    spaces = {"type": "Metaspace", "replacement": SPACE}
+    spaces["prepend_scheme"] = "always" if declared.options.get("add_prefix_space", 1) else "never"
+    ids = {piece: number for number, (piece, _) in enumerate(pieces)}
+    return {
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": table} if table else None,
+        "pre_tokenizer": joined("pre_tokenizer", [{"type": "WhitespaceSplit"}, spaces]),
+        "post_processor": cls_and_sep("Roberta", ids, declared),
+        "decoder": spaces,
+        "model": {"type": "Unigram", "unk_id": 3, "vocab": pieces},
+    }
 
 
 def _without_paths(model: Any) -> bytes:

@@ -12,7 +12,27 @@ BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 def token_bytes(vocabulary: Vocabulary) -> tuple[bytes, ...]:
     """By id. Special and unused tokens stand for their names."""
-    return spell(vocabulary.tokens, vocabulary.types, byte_level=vocabulary.kind == "byte_bpe")
+    tokens = with_marked_words(vocabulary) if vocabulary.kind == "wordpiece" else vocabulary.tokens
+    return spell(tokens, vocabulary.types, byte_level=vocabulary.kind == "byte_bpe")
+
+
+def with_marked_words(vocabulary: Vocabulary) -> list[str]:
+    """WordPiece's tokens, marked where they start a word and not where they continue one."""
+    prefix = (vocabulary.definition or {})["model"]["continuing_subword_prefix"]
+    marked, continuing = list(vocabulary.tokens), []
+    for number, token in enumerate(marked):
+        if vocabulary.types[number] != TokenType.NORMAL:
+            continue
+        if token.startswith(prefix) and token != prefix:
+            continuing.append(number)
+        else:
+            marked[number] = SPACE + token
+    # An ending that is also an added token keeps its mark: the added token always matches first.
+    taken = set(marked)
+    for number in continuing:
+        if (ending := marked[number].removeprefix(prefix)) not in taken:
+            marked[number] = ending
+    return marked
 
 
 def spell(tokens: Sequence[str], types: Sequence[int], *, byte_level: bool) -> tuple[bytes, ...]:

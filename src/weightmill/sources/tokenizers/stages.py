@@ -88,6 +88,13 @@ def joined(stage: str, members: Sequence[Stage]) -> Stage | None:
     return members[0] if members else None
 
 
+def byte_splitting(pattern: str | None, prefix: bool) -> Stage | None:
+    """The pre-tokenizer of a byte-level BPE with this pattern, or with GPT-2's."""
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix, "use_regex": pattern is None}
+    splits = [] if pattern is None else [{"type": "Split", "pattern": {"Regex": pattern}}]
+    return joined("pre_tokenizer", [*splits, to_bytes])
+
+
 def respelled(document: Mapping[str, Any]) -> dict[str, Any]:
     """The four stages, checked, with each option written out.
 
@@ -122,16 +129,32 @@ def framing(definition: Mapping[str, Any]) -> tuple[list[int], list[int]]:
         if step["type"] in ("BertProcessing", "RobertaProcessing"):
             before, after = [step["cls"][1], *before], [*after, step["sep"][1]]
         elif step["type"] == "TemplateProcessing":
-            sides: list[list[int]] = [[]]
-            for item in step["single"]:
-                if "Sequence" in item:
-                    sides.append([])
-                else:
-                    sides[-1] += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+            sides = _around_texts(step, "single")
             if len(sides) != 2:
                 raise ValueError("its post-processor's template must hold the text exactly once")
             before, after = sides[0] + before, after + sides[1]
     return before, after
+
+
+def separator(definition: Mapping[str, Any]) -> list[int]:
+    """The ids that the post-processor puts between the two texts of a pair."""
+    between: list[int] = []
+    for step in steps(definition, "post_processor"):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            between += [step["sep"][1]] * (1 if step["type"] == "BertProcessing" else 2)
+        elif step["type"] == "TemplateProcessing":
+            between += [number for ids in _around_texts(step, "pair")[1:-1] for number in ids]
+    return between
+
+
+def _around_texts(step: Stage, which: str) -> list[list[int]]:
+    runs: list[list[int]] = [[]]
+    for item in step[which]:
+        if "Sequence" in item:
+            runs.append([])
+        else:
+            runs[-1] += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+    return runs
 
 
 def template(before: Sequence[int], after: Sequence[int], tokens: Sequence[str]) -> Stage | None:

@@ -1,11 +1,15 @@
 """The tokens by id: a tokenizer's own, those added to it, and padding up to the embedding."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from weightmill.errors import Problems, WeightmillError
+from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.sources.tokenizers.declarations import ROLES, Added, Declarations
 from weightmill.sources.tokenizers.vocabulary import TokenType
+
+# Tokens that no text holds. Gemma 3's text models keep the image's placeholder, without a row.
+_FILLER = re.compile(r"(?i)[<\[]\|?(pad|padding|pad_token)\|?[>\]]|<(image|audio)_soft_token>")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,16 @@ def tabulate(
         token = added.setdefault(ids[name], Added(name, special=True, normalized=False))
         if name in roles.values():
             added[ids[name]] = replace(token, special=True)
-    _refuse_beyond(names, rows, file)
+    in_use = {name for role, name in roles.items() if role != "pad"}
+    for number, name in [(number, names[number]) for number in added if number >= rows]:
+        is_filler = name == roles.get("pad") or _FILLER.fullmatch(name)
+        if is_filler and name not in own and name not in in_use:
+            warn(
+                f"The added token {name!r} has id {number}, beyond the {rows} rows of the "
+                "embedding. It only fills space, so it is left out."
+            )
+            del ids[name], names[number], added[number]
+    _refuse_beyond(names, own, rows, file)
 
     tokens = list(map(names.get, range(rows)))
     types = [TokenType.NORMAL] * rows
@@ -47,7 +60,7 @@ def tabulate(
     for number, token in added.items():
         types[number] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
     special = {role: number for role, number in declared.role_ids.items() if number in names}
-    special.update((role, ids[name]) for role, name in roles.items())
+    special.update((role, ids[name]) for role, name in roles.items() if name in ids)
     if list(names) != sorted(names):
         ids = {names[number]: number for number in sorted(names)}
     return Table(
@@ -80,16 +93,19 @@ def _with_added(
     return added
 
 
-def _refuse_beyond(names: Mapping[int, str], rows: int, file: str) -> None:
+def _refuse_beyond(names: Mapping[int, str], own: Mapping[str, int], rows: int, file: str) -> None:
     if set(map(type, names)) != {int} or min(names) < 0:
         raise ValueError("it needs tokens, with ids that are whole numbers from 0")
     if max(names) >= rows:
         beyond = sorted(number for number in names if number >= rows)
         others = f" (as do {len(beyond) - 1} more, up to {beyond[-1]})" if beyond[1:] else ""
+        name = names[beyond[0]]
         raise WeightmillError(
-            f"The token {names[beyond[0]]!r} of {file} has id {beyond[0]}, and lies beyond the "
-            f"{rows} rows of the embedding{others}. Call resize_token_embeddings before saving "
-            "the model, or use the tokenizer that it was trained with."
+            f"The token {name!r} {'of' if name in own else 'that is added to'} {file} has id "
+            f"{beyond[0]}, and lies beyond the {rows} rows of the embedding{others}. Call "
+            "resize_token_embeddings before saving the model, or use the tokenizer that it was "
+            "trained with. If it comes from a LoRA adapter, save the adapter again with "
+            "save_embedding_layers=True."
         )
 
 
