@@ -97,7 +97,9 @@ KNOWN: dict[tuple[str, ...], tuple[Splitting, ...]] = {
     (_KIMI_K2,): (Splitting("kimi-k2", inexact_at=_ANY_CASES),),
     _YOUTU: (Splitting("youtu", ignores_merges=True, inexact_at=_ANY_CASES),),
     (r"\d{1,3}(?=(?:\d{3})*\b)", GPT4O): (
-        Splitting("tiny_aya", inexact_at=f"{_ANY_CASES}, and digits before a letter"),
+        Splitting(
+            "tiny_aya", inexact_at=f"{_ANY_CASES}, and digits before a letter or outside ASCII"
+        ),
     ),
     (_BLOOM,): (Splitting("bloom"),),
     (_BLOOM, r"\p{N}"): (Splitting("viking"),),
