@@ -7,6 +7,7 @@ from pathlib import Path
 from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, Keys
 
 from weightmill.errors import WeightmillError, warn
+from weightmill.formats.gguf.card import card_fields, read_card
 from weightmill.formats.gguf.encodings import (
     encodings,
     exact_encodings,
@@ -15,7 +16,7 @@ from weightmill.formats.gguf.encodings import (
     recipes,
     uses_importance,
 )
-from weightmill.formats.gguf.file import Encoded, GgufFile, file_layout
+from weightmill.formats.gguf.file import Encoded, GgufFile, file_layout, split
 from weightmill.formats.gguf.header import TensorInfo
 from weightmill.formats.gguf.imatrix import (
     UNMEASURED,
@@ -29,14 +30,17 @@ from weightmill.formats.gguf.imatrix import (
 from weightmill.formats.gguf.mapping import gguf_model
 from weightmill.formats.gguf.mixes import file_type, in_order, trimmed
 from weightmill.formats.gguf.model import GgufModel
-from weightmill.formats.gguf.naming import named
-from weightmill.formats.gguf.source import is_gguf, open_gguf
+from weightmill.formats.gguf.naming import file_stem, model_name, named
+from weightmill.formats.gguf.source import is_gguf, open_gguf, read_finished
 from weightmill.formats.inputs import Sources
 from weightmill.gguf_types import FLOATS, MIXES, NEED_A_MATRIX, by_llama_quantize
-from weightmill.layout import Layout
+from weightmill.layout import Layout, Piece
 from weightmill.settings import Settings
 from weightmill.tensors.recipes.importance import Averaged
+from weightmill.tensors.recipes.recipe import verbatim
 
+UNNAMED = "model"  # in the names of the files of a model that has none
+_LEADING = (Keys.General.ARCHITECTURE, Keys.General.TYPE, Keys.General.NAME)
 _MATRIX_ADVICE = "Set calibration=TEXT to compute one, or imatrix=FILE."
 
 
@@ -48,6 +52,29 @@ def describe(sources: Sources, settings: Settings) -> Layout:
     if settings.imatrix is not None and is_ours and not is_measured:
         warn(f"The importance matrix has no effect on dtype={settings.dtype}, only below 8 bits.")
     return file_layout(file)
+
+
+def release_files(
+    sources: Sources, settings: Settings, name: str, quantized: Path | None = None
+) -> dict[str, list[Piece]]:
+    """The file of `settings.dtype` under its name in a release, or its pieces under theirs.
+
+    The recipes are those of model.gguf. For a type that llama-quantize makes, `quantized` is what
+    the program made of `describe`'s file, and the tensors are copied from there.
+    """
+    if by_llama_quantize(settings.dtype, settings.tensor_types) != (quantized is not None):
+        raise ValueError("`quantized` is for the types that llama-quantize makes, and only those")
+    stem = file_stem(name, settings.dtype)
+    if name != (model_name(settings) or UNNAMED):
+        settings = replace(settings, model_name=name)
+    if quantized is None:
+        file = _described(sources, settings, named(source_model(sources, settings), settings))
+    else:
+        file = _finished_file(named(read_finished(quantized), settings))
+    if not is_gguf(settings.source):
+        general = {key: field for key, field in file.fields.items() if key in _LEADING}
+        file = replace(file, fields=general | card_fields(read_card(sources)) | dict(file.fields))
+    return split(file, stem, settings.max_file_size)
 
 
 def exact_layout(sources: Sources, settings: Settings) -> Layout:
@@ -100,6 +127,14 @@ def _exact_file(model: GgufModel) -> GgufFile:
     # llama-quantize copies this field, and then aligns to 32 whatever it says.
     fields.pop(Keys.General.ALIGNMENT, None)
     return _file(model, fields, exact_encodings(model), {})
+
+
+def _finished_file(model: GgufModel) -> GgufFile:
+    tensors = [
+        Encoded(TensorInfo(t.name, str(t.packed), t.shape, 0), [verbatim(t.parts[0])])
+        for t in model.tensors
+    ]
+    return GgufFile(model.fields, tensors)
 
 
 def _quantised_file(

@@ -1,0 +1,150 @@
+"""A release's GGUF files: their names, what they say of the model, and their pieces."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from adapters import tiny_adapter
+from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_gguf, write_pieces
+from models import TEXT, tiny_model
+from support import require, settings_for
+
+from weightmill.errors import WeightmillError
+from weightmill.formats.gguf.naming import model_name
+from weightmill.formats.gguf.write import release_files
+from weightmill.formats.inputs import Sources
+from weightmill.runtime import llama_cpp
+from weightmill.runtime.llama_quantize import quantize
+
+CARD = """---
+license: other
+license_name: acme-1.0
+base_model:
+- acme/Base-1B
+- /home/someone/models/base
+language: [en, no]
+---
+# A model
+---
+"""
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release") / "source"
+    return tiny_model("llama", folder, hidden_size=256, intermediate_size=256)
+
+
+@pytest.fixture
+def source(plain, tmp_path):
+    copy = shutil.copytree(plain, tmp_path / "source")
+    (copy / "README.md").write_text(CARD)
+    return copy
+
+
+def layouts(source, name="Acme-1B", quantized=None, **settings):
+    resolved = settings_for(source.parent, source=source, **{"dtype": "q4_k_m", **settings})
+    return release_files(Sources(resolved), resolved, name, quantized)
+
+
+def release(source, *arguments, **settings):
+    files = layouts(source, *arguments, **settings)
+    return [write_pieces(source.parent / name, pieces) for name, pieces in files.items()]
+
+
+def general(path):
+    return {k[8:]: value for k, value in fields_of(path).items() if k.startswith("general.")}
+
+
+@pytest.mark.parametrize("card", [CARD, "\ufeff" + CARD.replace("\n", "\r\n")])
+def test_the_file_says_what_the_card_does(source, card):
+    (source / "README.md").write_bytes(card.encode())
+    [path] = release(source, "Acme 1B")
+    assert path.name == "Acme-1B-Q4_K_M.gguf"
+    assert general(path) == {
+        **{"architecture": "llama", "type": "model", "name": "Acme 1B"},
+        **{"license": "other", "license.name": "acme-1.0", "languages": ["en", "no"]},
+        **{"base_model.count": 1, "base_model.0.name": "Base-1B"},
+        "base_model.0.organization": "acme",
+        "base_model.0.repo_url": "https://huggingface.co/acme/Base-1B",
+        **{"quantization_version": 2, "file_type": 15},
+    }
+
+
+@pytest.mark.parametrize(
+    "card", ["---\nlicense: [mit\n---\n", "---\nlicense: mit\n", f"---\na: {'[' * 999}\n---\n"]
+)
+def test_a_damaged_card_is_reported(source, card, capsys):
+    (source / "README.md").write_text(card)
+    assert "license" not in general(release(source)[0])
+    assert "front matter" in capsys.readouterr().err
+
+
+def test_an_adapters_card_comes_before_that_of_its_base(source, tmp_path):
+    tiny_adapter(source, adapter := tmp_path / "adapter")
+    (adapter / "README.md").write_text(f"---\nbase_model: {source}\nlanguage: fr\n---\n")
+    [path] = release(adapter)
+    assert general(path).items() >= {"license": "other", "languages": ["fr"]}.items()
+    assert tmp_path.name.encode() not in path.read_bytes()
+
+
+def test_names(source):
+    assert list(layouts(source, "../a/b: c", dtype="q8")) == ["a-b-c-Q8_0.gguf"]
+    [path] = release(source, "model", dtype="bf16")
+    assert path.name == "model-BF16.gguf"
+    assert "name" not in general(path)
+    with pytest.raises(WeightmillError, match="cannot name a file"):
+        layouts(source, "x" * 300)
+    local = settings_for(source.parent, source=source)
+    assert model_name(local) is None
+    assert model_name(replace(local, source="acme/Base-1B")) == "Base-1B"
+    assert model_name(replace(local, source="acme/Base-1B", model_name="")) is None
+
+
+def test_the_recipes_are_those_of_model_gguf_whole_or_split(source):
+    expected = recipes_of(pieces_of(source, dtype="q4_k_m"))
+    for settings in ({}, {"max_file_size": 200_000}):
+        files = layouts(source, **settings).values()
+        assert recipes_of(piece for pieces in files for piece in pieces) == expected
+
+
+def test_the_pieces_are_those_of_llama_gguf_split_and_load(source):
+    [whole] = release(source, dtype="f32")
+    line = [require("llama-gguf-split"), "--split-max-size", "1M", whole, source.parent / "theirs"]
+    subprocess.run(line, check=True, capture_output=True)
+    theirs = sorted(source.parent.glob("theirs-*"))
+    # That program's limit leaves out the header.
+    limit = 1_000_000 + min(tensor.data_offset for tensor in tensors_of(whole).values()) + 96
+    ours = release(source, dtype="f32", max_file_size=limit)
+    assert len(ours) > 2
+    assert [p.name for p in ours] == [p.name.replace("theirs", "Acme-1B-F32") for p in theirs]
+    assert [path.read_bytes() for path in ours] == [path.read_bytes() for path in theirs]
+    logits = [llama_cpp.evaluate(path, TEXT[:180] + "\\n\n")[1] for path in (whole, ours[0])]
+    assert np.array_equal(*logits)
+
+
+def test_no_piece_is_over_the_limit_unless_a_tensor_is(source, capsys):
+    size = release(source)[0].stat().st_size
+    assert len(release(source, max_file_size=size)) == 1
+    for limit in (size - 1, size // 3):
+        sizes = [path.stat().st_size for path in release(source, max_file_size=limit)]
+        assert len(sizes) > 1
+        assert max(sizes) <= limit
+    assert "max_file_size" not in capsys.readouterr().err
+    layouts(source, max_file_size=50_000)
+    assert "because output.weight cannot be split" in capsys.readouterr().err
+    with pytest.raises(WeightmillError, match=r"the header of Acme-1B-Q4_K_M\.gguf alone"):
+        layouts(source, max_file_size=1000)
+
+
+def test_what_llama_quantize_made_is_named_and_split_too(source):
+    require("llama-quantize")
+    made, settings = source.parent / "made.gguf", settings_for(source.parent, dtype="tq2_0")
+    quantize(write_gguf(source, dtype="tq2_0"), made, settings, 1)
+    pieces = release(source, "Acme-1B", made, dtype="tq2_0", max_file_size=150_000)
+    assert len(pieces) > 1
+    assert general(pieces[0]).items() >= {"name": "Acme-1B", "license": "other"}.items()
+    tensors = {n: t.data.tobytes() for path in pieces for n, t in tensors_of(path).items()}
+    assert tensors == {name: tensor.data.tobytes() for name, tensor in tensors_of(made).items()}
