@@ -62,7 +62,7 @@ def quantize(source: Path, output: Path, settings: Settings, threads: int) -> No
     arguments = ["--allow-requantize", *(word for t in types for word in ("--tensor-type", t))]
     with _own_folder(output) as folder:
         if settings.imatrix is not None:
-            _copy_matrix(imatrix.read_matrix(Path(settings.imatrix)), folder / imatrix.FILE_NAME)
+            copy_matrix(imatrix.read_matrix(Path(settings.imatrix)), folder / imatrix.FILE_NAME)
             arguments += ["--imatrix", imatrix.FILE_NAME]
         arguments += [str(source.absolute()), _RESULT, label(settings.dtype), str(threads)]
         _run(QUANTIZE, arguments, folder, f"make {settings.dtype}")
@@ -124,7 +124,7 @@ def _own_folder(output: Path) -> Iterator[Path]:
         os.replace(Path(folder, _RESULT), output)
 
 
-def _copy_matrix(matrix: imatrix.Matrix, path: Path) -> None:
+def copy_matrix(matrix: imatrix.Matrix, path: Path) -> None:
     """As GGUF, with no folder in the name of its text."""
     fields = {
         imatrix.DATASETS: GGUFValue([matrix.dataset], GGUFValueType.ARRAY),
