@@ -22,6 +22,21 @@ INFO = re.compile(r"/api/models/(?P<repo>.+?)/revision/(?P<revision>[^/]+)")
 FILE = re.compile(r"/(?P<repo>.+?)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
 
 
+def hash_of(name, data):
+    """Weights are in LFS, and the other files in git."""
+    if name.endswith((".safetensors", ".bin")):
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def described(name, data):
+    digest = hash_of(name, data)
+    if len(digest) == 40:
+        return {"size": len(data), "blobId": digest}
+    lfs = {"size": len(data), "sha256": digest, "pointerSize": 130}
+    return {"size": len(data), "blobId": digest[:40], "lfs": lfs}
+
+
 class Request(NamedTuple):
     method: str
     path: str
@@ -40,6 +55,10 @@ class MockHub(ThreadingHTTPServer):
         self.flaky = set()  # the same, but a request for the rest is answered
         self.honours_ranges = True
         self.down = False  # hangs up on every request
+        self.faults = {}  # the end of a path -> the statuses and headers that it gives first
+        self.garbled = {}  # file name -> the bytes that are sent in its place, under its own hash
+        self.garbled_ranges = {}  # the same, for range requests alone
+        self.lists_hashes = True  # as the hub does, and some mirrors don't
 
     def publish(self, repo, folder, branch="main"):
         """Commit the folder's files, and return the commit."""
@@ -63,13 +82,20 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(Request(self.command, unquote(path), "Range" in self.headers))
         if hub.down:
             return None
+        for end, answers in hub.faults.items():
+            if answers and path.endswith(end):
+                return self.answer(*answers.pop(0))
         if match["repo"] not in hub.revisions:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if unquote(match["revision"]) not in hub.revisions[match["repo"]]:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.revisions[match["repo"]][unquote(match["revision"])]
         if match.re is INFO:
-            siblings = [{"rfilename": name} for name in files]
+            hashes = hub.lists_hashes and "blobs=true" in self.path.lower()
+            siblings = [
+                {"rfilename": name} | (described(name, data) if hashes else {})
+                for name, data in files.items()
+            ]
             info = {"id": match["repo"], "sha": commit, "siblings": siblings}
             return self.answer(200, body=json.dumps(info).encode())
         # As on the real hub, a gated model lists its files and withholds them.
@@ -84,9 +110,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, data, commit):
         hub = self.server
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hash_of(name, data)}"'}
+        data = hub.garbled.get(name, data)
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if span and (span[2] or name in hub.flaky) and hub.honours_ranges:
+            data = hub.garbled_ranges.get(name, data)
             start, stop = int(span[1]), min(int(span[2] or len(data)) + 1, len(data))
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
             return self.answer(206 if start < stop else 416, headers, data[start:stop])
@@ -116,6 +144,7 @@ def serving(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf-home" / "hub"))
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("weightmill.sources.hub.errors.PAUSES", (0.01,) * 4)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)

@@ -14,7 +14,8 @@ from mock_hub import serving
 
 from weightmill.errors import WeightmillError
 from weightmill.sources.checkpoints.open import open_checkpoint
-from weightmill.sources.hub.client import download, hub_cache
+from weightmill.sources.hub.cache import hub_cache
+from weightmill.sources.hub.client import download
 from weightmill.sources.lora.base import base_of, is_adapter
 
 REPO = "acme/tiny"
@@ -88,7 +89,7 @@ def test_opening_again_needs_no_request_nor_the_library(hub, open_hub, tmp_path,
 
 
 def test_the_revision_stays_pinned_while_its_pin_stands(hub, open_hub, files):
-    (pin,) = open_hub().watched
+    pin = open_hub().watched[0]
     (files / "config.json").write_text('{"newer": true}')
     newer = hub.publish(REPO, files)
     shutil.rmtree(hub_cache())
@@ -141,8 +142,10 @@ def test_a_mirror_without_ranges_sends_whole_shards(hub, open_hub):
 
 
 def test_a_damaged_pin_is_refused_and_a_damaged_header_is_fetched_again(hub, open_hub, tmp_path):
-    (pin,) = open_hub().watched
-    for record in (pin.parent / hub.commit).iterdir():
+    pin, records = open_hub().watched[0], list(hub_cache().glob("*/weightmill/header-*"))
+    assert len(records) == len(SHARDS)
+    for record in records:
+        record.chmod(0o644)
         record.write_text(record.read_text().replace("A", "B"))
     assert_holds_the_weights(open_hub())
     pin.write_text('{"commit": "../.."}')

@@ -5,8 +5,11 @@ from contextlib import suppress
 
 from weightmill.cli.places import add_cache_dir, cache_of
 from weightmill.errors import WeightmillError
-from weightmill.sources.hub.client import ask_hub, is_hub_id
+from weightmill.sources.checkpoints.checkpoint import HubOrigin
+from weightmill.sources.hub.client import is_hub_id
+from weightmill.sources.hub.listing import ask_hub
 from weightmill.sources.hub.pins import read_pin, write_pin
+from weightmill.sources.hub.records import doubt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +25,7 @@ def main(args: argparse.Namespace) -> int:
     with suppress(WeightmillError):  # a damaged pin is what this command mends
         old = read_pin(args.repo, args.revision, pins)
     new = ask_hub(args.repo, args.revision)
+    doubt(HubOrigin(args.repo, new.commit), new.files)
     if new != old:
         write_pin(args.repo, args.revision, pins, new)
     was = f", and was {old.commit}" if old and old.commit != new.commit else ""

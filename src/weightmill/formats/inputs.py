@@ -11,6 +11,7 @@ from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
 from weightmill.sources.checkpoints.fp8 import AlreadyQuantized, widen
 from weightmill.sources.checkpoints.open import open_checkpoint, with_file
+from weightmill.sources.hub.records import doubt
 from weightmill.sources.lora.adapter import adapted, merge
 from weightmill.sources.lora.base import base_of, is_adapter
 from weightmill.store.cache import Cache
@@ -69,7 +70,13 @@ class Sources:
         if getattr(self, role) is None or name not in self.opened[role].listing:
             return None
         self.opened[role] = with_file(self.opened[role], name)
-        return self.opened[role].companions[name]
+        return self.opened[role].companions.get(name)
+
+    def doubt_headers(self) -> None:
+        """After a refusal, which may have come of a header that the hub sent wrong."""
+        for checkpoint in self.opened.values():
+            if checkpoint.hub:
+                doubt(checkpoint.hub, checkpoint.remote.values())
 
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """The tensors that the model computes with: FP8 widened, and the adapter merged."""

@@ -33,6 +33,8 @@ class Checkpoint:
     # Shards with a second copy of a tensor that the index places elsewhere.
     shadowing: frozenset[str] = frozenset()
     listing: frozenset[str] = frozenset()  # the names of all files beside the weights
+    # Files may be lacking because the hub was unreachable, so the next run must look again.
+    provisional: bool = False
 
 
 class DamagedShards(WeightmillError):

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from weightmill.errors import Problems, WeightmillError, WrongTarget
+from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.sources.checkpoints import names as known
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards, HubOrigin
 from weightmill.sources.checkpoints.files import read_json, reading
@@ -19,9 +19,13 @@ from weightmill.sources.checkpoints.index import assign, read_index
 from weightmill.sources.checkpoints.modules import module_files, read_modules
 from weightmill.sources.checkpoints.shard import Headers
 from weightmill.sources.checkpoints.suggestions import similar_path
-from weightmill.sources.hub.client import absent, download, is_hub_id, resolve, snapshot
+from weightmill.sources.hub.cache import snapshot
+from weightmill.sources.hub.client import absent, fetch, is_hub_id
+from weightmill.sources.hub.errors import Unreachable
 from weightmill.sources.hub.headers import read_hub_shards
+from weightmill.sources.hub.listing import resolve
 from weightmill.sources.hub.pins import pin_path
+from weightmill.sources.hub.records import disproofs, doubt
 
 Wanted = Callable[[Mapping[str, Any], Sequence[str]], Collection[str]]
 
@@ -56,8 +60,14 @@ def open_checkpoint(
 def with_file(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """The checkpoint with another file of its listing among its companions."""
     path = checkpoint.folder / name
-    if checkpoint.hub:
-        download(checkpoint.hub, [name])
+    try:
+        if checkpoint.hub:
+            fetch(checkpoint.hub, [name])
+    except Unreachable as failure:
+        if failure.is_answering:
+            raise
+        warn(f"{name} of {checkpoint.label} is left out, as the hub is unreachable.")
+        return replace(checkpoint, provisional=True)
     watched = checkpoint.watched if checkpoint.hub else (*checkpoint.watched, path)
     return replace(checkpoint, companions={**checkpoint.companions, name: path}, watched=watched)
 
@@ -72,12 +82,24 @@ def _open_hub(
         snapshot(origin),
         frozenset(pin.files),
         lambda subfolder: [name for name in pin.files if name.startswith(f"{subfolder}/")],
-        partial(download, origin),
-        partial(read_hub_shards, origin, pins),
+        partial(fetch, origin),
+        partial(read_hub_shards, origin),
     )
-    checkpoint = _read(place, _find_weights(place, as_base), wanted)
+    if not pin.is_listed:
+        warn(
+            f"The hub has not confirmed which files {repo} has at commit {pin.commit}, so those "
+            f"in {place.folder} are used. The next run asks again."
+        )
+    try:
+        checkpoint = _read(place, _find_weights(place, as_base), wanted)
+    except WeightmillError:
+        doubt(origin, absent(origin, pin.files))
+        raise
     remote = {str(place.folder / name): name for name in absent(origin, checkpoint.shards)}
-    return replace(checkpoint, watched=(pin_path(repo, revision, pins),), hub=origin, remote=remote)
+    watched = (pin_path(repo, revision, pins), *disproofs(origin))
+    return replace(
+        checkpoint, watched=watched, hub=origin, remote=remote, provisional=not pin.is_listed
+    )
 
 
 def _open_local(source: str, wanted: Wanted | None, as_base: bool) -> Checkpoint:

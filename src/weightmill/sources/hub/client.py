@@ -1,17 +1,24 @@
 """Checkpoints on the Hugging Face hub. huggingface_hub is imported only to make a request."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from weightmill.errors import WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import HubOrigin
-from weightmill.sources.checkpoints.names import CONFIG, is_inside
-from weightmill.sources.hub.errors import Unreachable, explaining
-from weightmill.sources.hub.pins import COMMIT, Pin, read_pin, repo_folder, write_pin
+from weightmill.sources.hub.cache import Note, hub_cache, repo_folder, snapshot
+from weightmill.sources.hub.errors import Unreachable, requesting
+from weightmill.sources.hub.listing import as_hash, ask_hub, endpoint, listed_hashes
+from weightmill.sources.hub.records import hold_to_file
+from weightmill.store.signatures import settle, signature
 
 PARALLEL_REQUESTS = 8
+DOWNLOADS_OF_A_FILE = 2
 
 _HUB_ID = re.compile(r"(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _FILE_SUFFIXES = (".pap", ".gguf", ".safetensors", ".json", ".git")
@@ -24,91 +31,130 @@ def is_hub_id(text: str) -> bool:
     return _HUB_ID.fullmatch(text) is not None
 
 
-def endpoint() -> str | None:
-    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
-
-
-def hub_cache() -> Path:
-    """huggingface_hub's cache, by its documented variables, without the cost of importing it."""
-    user_cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    home = os.environ.get("HF_HOME", os.path.join(user_cache, "huggingface"))
-    cache = os.environ.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub"))
-    cache = os.environ.get("HF_HUB_CACHE", cache)
-    return Path(os.path.expandvars(os.path.expanduser(cache))).absolute()
-
-
-def snapshot(origin: HubOrigin) -> Path:
-    """The folder where the commit's files are, or will be."""
-    return hub_cache() / repo_folder(origin.repo) / "snapshots" / origin.commit
-
-
 def absent(origin: HubOrigin, filenames: Iterable[str]) -> list[str]:
     folder = snapshot(origin)
     return [name for name in filenames if not os.path.exists(folder / name)]
 
 
-def resolve(repo: str, revision: str, pins: Path) -> Pin:
-    """The revision's commit and files: from its pin, or else from the hub, and then pinned."""
-    pin = read_pin(repo, revision, pins)
-    if pin is None:
-        try:
-            pin = ask_hub(repo, revision)
-        except Unreachable:
-            pin = _from_hub_cache(repo, revision)
-            if pin is None:
-                raise
-            warn(
-                f"The hub is unreachable, so {repo} is pinned to the files of commit {pin.commit} "
-                f'in {hub_cache()}. "weightmill refresh {repo}" asks the hub again.'
-            )
-        write_pin(repo, revision, pins, pin)
-    return pin
-
-
 def download(origin: HubOrigin, filenames: Iterable[str]) -> None:
-    """Bring into the snapshot those files that it lacks. Each appears whole or not at all."""
-    missing = absent(origin, filenames)
-    if not missing:
-        return
-    from concurrent.futures import ThreadPoolExecutor
+    """Fetch shards, and refuse any whose header was read otherwise when it was on the hub."""
+    names = list(filenames)
+    fetch(origin, names)
+    for name in names:
+        hold_to_file(origin, name)
 
+
+def fetch(origin: HubOrigin, filenames: Iterable[str]) -> None:
+    """Leave each file in the snapshot, whole and with the hub's hash, whoever downloaded it."""
+    if pending := [name for name in filenames if not _is_checked(origin, name)]:
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            list(pool.map(partial(_fetch, origin), pending))
+
+
+def _checked(origin: HubOrigin, name: str) -> Note:
+    """The signature that the file had when it passed, which spares hashing it again."""
+    return Note(origin.repo, ("checked", origin.commit, name))
+
+
+def _is_checked(origin: HubOrigin, name: str) -> bool:
+    known = signature(snapshot(origin) / name)
+    return known is not None and _checked(origin, name).read() == known
+
+
+def _fetch(origin: HubOrigin, name: str) -> None:
+    path = snapshot(origin) / name
+    with _checked(origin, name).alone():
+        if _is_checked(origin, name):
+            return
+        is_bad = os.path.exists(path)
+        if is_bad:
+            if _cached_passes(origin, name):
+                return
+            warn(f"{path} does not have the hub's hash, so it has to be downloaded again.")
+        for _ in range(DOWNLOADS_OF_A_FILE):
+            # This comes first, so that nothing is removed while the hub is out of reach.
+            etag = _etag(origin, name)
+            if is_bad:
+                _discard(origin, path)
+            requesting(partial(_download, origin, name, is_bad), origin.repo, origin.commit, name)
+            if _passes(origin, name, etag):
+                return
+            is_bad = True
+        _discard(origin, path)
+    raise WeightmillError(
+        f"The download of {name} from {origin.repo} does not have the hash that the hub gives for "
+        "it, and was removed. Check HF_ENDPOINT and any proxy, and run again."
+    )
+
+
+def _cached_passes(origin: HubOrigin, name: str) -> bool:
+    """huggingface_hub names each blob by its ETag, so there is seldom a need to ask."""
+    path = snapshot(origin) / name
+    etag = as_hash(path.readlink().name) if path.is_symlink() else None
+    if etag is None and not listed_hashes(origin).get(name):
+        try:
+            etag = _etag(origin, name)
+        except Unreachable:
+            warn(f"{path} is used unchecked: the hub is unreachable, and its hash is not known.")
+            return True
+    return _passes(origin, name, etag)
+
+
+def _passes(origin: HubOrigin, name: str, etag: str | None) -> bool:
+    path, listed = snapshot(origin) / name, listed_hashes(origin).get(name)
+    if (known := signature(path)) is None:
+        return False
+    settle(known)
+    if (expected := listed or etag) is None:
+        warn(f"The hub gives no hash for {name} of {origin.repo}, so it is used unchecked.")
+    elif not _has_hash(path, expected):
+        if listed is None:
+            return False
+        with suppress(Unreachable):  # the listing may be what was wrong
+            ask_hub(origin.repo, origin.commit)
+        return listed_hashes(origin).get(name) != listed and _passes(origin, name, etag)
+    with suppress(WeightmillError):  # with nowhere to note it, it is hashed again next time
+        _checked(origin, name).write(known)
+    return True
+
+
+def _has_hash(path: Path, expected: str) -> bool:
+    as_git_blob = partial(hashlib.sha1, b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, as_git_blob if len(expected) == 40 else hashlib.sha256)
+    return digest.hexdigest() == expected
+
+
+def _etag(origin: HubOrigin, name: str) -> str | None:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(origin.repo, name, revision=origin.commit, endpoint=endpoint())
+    ask = partial(get_hf_file_metadata, url, endpoint=endpoint())
+    return as_hash(requesting(ask, origin.repo, origin.commit, name).etag)
+
+
+def _download(origin: HubOrigin, name: str, afresh: bool) -> None:
     from huggingface_hub import hf_hub_download
 
-    def fetch(name: str) -> None:
-        with explaining(origin.repo, origin.commit, name):
-            hf_hub_download(
-                origin.repo,
-                name,
-                revision=origin.commit,
-                cache_dir=hub_cache(),
-                endpoint=endpoint(),
-            )
-
-    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-        list(pool.map(fetch, missing))
+    hf_hub_download(
+        origin.repo,
+        name,
+        revision=origin.commit,
+        cache_dir=hub_cache(),
+        endpoint=endpoint(),
+        force_download=afresh,
+    )
 
 
-def ask_hub(repo: str, revision: str) -> Pin:
-    """The commit that the revision names now, whatever is pinned."""
-    from huggingface_hub import HfApi, constants
-
-    with explaining(repo, revision):
-        api = HfApi(endpoint=endpoint())
-        info = api.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    if not isinstance(info.sha, str) or not COMMIT.fullmatch(info.sha):
-        raise WeightmillError(f"{api.endpoint} names no commit for {repo}. Check HF_ENDPOINT.")
-    names = (sibling.rfilename for sibling in info.siblings or ())
-    return Pin(info.sha, tuple(sorted(filter(is_inside, names))))
-
-
-def _from_hub_cache(repo: str, revision: str) -> Pin | None:
-    """What another program has downloaded, if that amounts to a checkpoint."""
-    reference = hub_cache() / repo_folder(repo) / "refs" / revision
-    commit = reference.read_text("latin-1").strip() if os.path.isfile(reference) else revision
-    if not COMMIT.fullmatch(commit):
-        return None
-    folder = snapshot(HubOrigin(repo, commit))
-    files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-    has_config = any(name.endswith(CONFIG) for name in files)
-    has_weights = any(name.endswith((".safetensors", ".bin")) for name in files)
-    return Pin(commit, tuple(files)) if has_config and has_weights else None
+def _discard(origin: HubOrigin, path: Path) -> None:
+    """With its blob, to which huggingface_hub would link again."""
+    try:
+        if path.is_symlink():
+            blob = hub_cache() / repo_folder(origin.repo) / "blobs" / path.readlink().name
+            blob.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise WeightmillError(
+            f"{path} does not have the hub's hash, and cannot be replaced: {error.strerror}. Have "
+            "its owner remove it, or set HF_HUB_CACHE to another folder."
+        ) from None

@@ -5,12 +5,12 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from weightmill.errors import WeightmillError
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.names import is_inside
+from weightmill.sources.hub.cache import repo_folder
 from weightmill.store.atomic import write_bytes
 from weightmill.store.cache import Cache
 
@@ -21,11 +21,9 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 class Pin:
     commit: str
     files: tuple[str, ...]
-
-
-def repo_folder(repo: str) -> str:
-    """The name that huggingface_hub gives the model's folder in its cache."""
-    return "models--" + repo.replace("/", "--")
+    # False if the files may be only those that some program downloaded. A pin without the field
+    # may have been made from those.
+    is_listed: bool = True
 
 
 def pin_path(repo: str, revision: str, pins: Path) -> Path:
@@ -39,7 +37,7 @@ def read_pin(repo: str, revision: str, pins: Path) -> Pin | None:
     try:
         saved = read_json(path)
         if COMMIT.fullmatch(saved["commit"]) and all(map(is_inside, saved["files"])):
-            return Pin(saved["commit"], tuple(saved["files"]))
+            return Pin(saved["commit"], tuple(saved["files"]), saved.get("is_listed") is True)
     except (WeightmillError, KeyError, TypeError, AttributeError):
         pass
     # Resolving afresh could move the build to another commit unnoticed.
@@ -49,15 +47,12 @@ def read_pin(repo: str, revision: str, pins: Path) -> Pin | None:
 
 
 def write_pin(repo: str, revision: str, pins: Path, pin: Pin) -> None:
-    write_json(pins, pin_path(repo, revision, pins), {"commit": pin.commit, "files": pin.files})
-
-
-def write_json(pins: Path, path: Path, document: dict[str, Any]) -> None:
-    """A file under `pins`, open to the same users as that folder whatever our umask."""
+    """The file is open to the same users as `pins`, whatever our umask."""
+    path, cache = pin_path(repo, revision, pins), Cache(pins)
+    document = {"commit": pin.commit, "files": pin.files, "is_listed": pin.is_listed}
     try:
-        cache = Cache(pins)
-        for folder in reversed(path.relative_to(pins).parents):
-            cache.folder(str(folder))
+        pins.mkdir(parents=True, exist_ok=True)
+        cache.folder(path.parent.name)
         write_bytes(path, json.dumps(document, indent=1).encode(), cache.file_mode)
     except OSError as error:
         raise WeightmillError(f"{path} cannot be written: {error.strerror}.") from None

@@ -14,7 +14,8 @@ from weightmill.sources.checkpoints.names import (
     is_adapter_file,
     model_weights,
 )
-from weightmill.sources.hub.client import is_hub_id, resolve
+from weightmill.sources.hub.client import is_hub_id
+from weightmill.sources.hub.listing import resolve
 from weightmill.sources.lora.config import read_fields
 
 
