@@ -30,7 +30,7 @@ SCALINGS = {
 
 MOE = {"num_experts": 12, "moe_intermediate_size": 64}  # twelve, so that 10 can sort before 2
 MAKERS = {
-    "whisper": lambda folder: tiny_whisper(folder, vocab_size=400, max_source_positions=20),
+    "whisper": lambda folder: tiny_whisper(folder, max_source_positions=20),
     "tied": lambda folder: tiny_model("llama", folder, tie_word_embeddings=True),
     "qwen3_moe": lambda folder: tiny_model("qwen3_moe", folder, **MOE),
     "granitemoe": lambda folder: tiny_model(

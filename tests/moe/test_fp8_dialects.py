@@ -163,6 +163,8 @@ INTEGERS = torch.ones(4, 4, dtype=torch.int8)
         ({W: INTEGERS}, {"quant_method": "gptq"}, "GPTQ. Supported"),
         ({W: INTEGERS}, {"quant_method": "awq"}, "AWQ. Supported"),
         ({W: INTEGERS}, {"load_in_8bit": True}, "bitsandbytes. Supported"),
+        ({W: codes(), "a.scale": GRID, "a.pre_quant_scale": GRID}, {}, "ModelOpt's smoothed"),
+        ({"a.compressed": GRID, "a.bitmask": INTEGERS}, {}, "sparse compressed-tensors"),
         ({"a.qweight": INTEGERS}, {}, "a.qweight belongs to GPTQ or AWQ"),
     ],
 )
@@ -177,10 +179,57 @@ def test_all_missing_scales_are_reported_together(tmp_path):
         bf16(tmp_path, {W: codes(), "b.weight": codes()}, {})
 
 
-def test_a_flat_scale_for_each_row_is_modelopts_alone(tmp_path):
+@pytest.mark.parametrize("method", ["modelopt", "quark"])
+def test_a_square_weights_flat_scale_needs_its_dialect(tmp_path, method):
     weight, scale = codes((300, 300)), scales((300,))
     tensors = {W: weight, "a.weight_scale": scale}
-    found = bf16(tmp_path, tensors, {"quantization_config": {"quant_method": "modelopt"}})
+    found = bf16(tmp_path, tensors, {"quantization_config": {"quant_method": method}})
     same(found[W], (weight.float() * scale[:, None]).bfloat16())
-    with pytest.raises(WeightmillError, match="fits no FP8 dialect"):
-        bf16(tmp_path, tensors, {})
+    by_column = {"quant_method": "quark", "global_quant_config": {"weight": {"ch_axis": 1}}}
+    for scheme in ({}, by_column):
+        with pytest.raises(WeightmillError, match="fits no FP8 dialect"):
+            bf16(tmp_path, tensors, {"quantization_config": scheme})
+
+
+@pytest.mark.parametrize("name", ["a.weight_scale", "a.qscale_weight"])
+def test_a_flat_scale_that_can_only_be_one_for_each_row(tmp_path, name):
+    found = bf16(tmp_path, {W: codes(), name: scales((576,)), "a.qscale_act": torch.ones(())}, {})
+    assert list(found) == [W]
+    same(found[W], (codes().float() * scales((576,))[:, None]).bfloat16())
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_modelopts_grid_of_four_axes(tmp_path, stack):
+    weight, scale = codes((*stack, 256, 384)), scales((*stack, 2, 1, 3, 1))
+    config = {"quantization_config": {"quant_method": "modelopt"}}
+    found = bf16(tmp_path, {W: weight, "a.weight_scale": scale}, config)
+    blocks = weight.float().reshape(*stack, 2, 128, 3, 128)
+    same(found[W], (blocks * scale).reshape(weight.shape).bfloat16())
+
+
+def rotated(*locations):
+    steps = [{"targets": ["Linear"], "location": location} for location in locations]
+    groups = {"v": {"type": "hadamard", "apply": steps}}
+    return {"quant_method": "compressed-tensors", "transform_config": {"config_groups": groups}}
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *(rotated("weight_input", place) for place in ("input", "output", "k_cache", "q_attn")),
+        {"quant_method": "quark", "algo_config": [{"name": "rotation", "r4": True}]},
+    ],
+)
+@pytest.mark.parametrize("tensors", [{W: codes(), "a.weight_scale": scales(())}, {W: GRID}])
+def test_rotations_at_run_time_are_refused(tmp_path, scheme, tensors):
+    with pytest.raises(WeightmillError, match=r"(transform|algo)_config .* rotates activations"):
+        bf16(tmp_path, tensors, {"quantization_config": scheme})
+
+
+@pytest.mark.parametrize(
+    "scheme", [rotated("weight_input", "weight_output"), {"transform_config": {}}]
+)
+def test_rotations_that_are_folded_into_the_weights_pass(tmp_path, scheme):
+    tensors = {W: codes(), "a.weight_scale": scales(())}
+    found = bf16(tmp_path, tensors, {"quantization_config": scheme})
+    same(found[W], (codes().float() * scales(())).bfloat16())

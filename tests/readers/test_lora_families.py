@@ -182,6 +182,14 @@ def test_tied_ends_compute_what_was_trained(kind, options, bases, tmp_path):
     torch.testing.assert_close(ours(ids).logits, model(ids).logits, atol=1e-5, rtol=0)
 
 
+def test_a_head_that_is_called_tied_and_differs_stays_apart(bases, tmp_path):
+    state = weights_of(bases("tied"))
+    state["lm_head.weight"] = state["model.embed_tokens.weight"].flip(0)
+    base = with_weights(bases("tied"), tmp_path / "base", state)
+    model = train(base, tmp_path / "a", **QUERY, **WITH_ROWS)
+    assert_same(reloaded(tmp_path, source=tmp_path / "a"), model.merge_and_unload())
+
+
 def test_an_adapter_with_the_names_of_transformers_4(bases, tmp_path):
     model = train(bases("gemma3"), tmp_path / "a", **LINEAR)
     path = tmp_path / "a" / "adapter_model.safetensors"

@@ -1,7 +1,6 @@
 """The inputs of one model, opened when a format asks for them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,6 @@ from weightmill.sources.lora.adapter import adapted, merge
 from weightmill.sources.lora.base import base_of, is_adapter
 from weightmill.store.cache import Cache
 from weightmill.tensors.recipes.tensor import Tensor
-from weightmill.tensors.recipes.views import slice_rows
 
 if TYPE_CHECKING:
     from weightmill.models.decoder.model import Decoder
@@ -111,17 +109,17 @@ class Sources:
         if source.pap is None:
             from weightmill.models.reading.registry import read_decoder
 
-            model = read_decoder(source, self.weights(source))
-        elif self.adapter is None:
+            weights, settings = self.weights(source), self.settings
+            return read_decoder(source, weights, settings.context_length, settings.task)
+        if self.adapter is None:
             from weightmill.formats.pap.read import read_decoder as read_pap
+            from weightmill.models.reading.context import with_context
 
-            model = read_pap(source.pap)
-        else:
-            raise WeightmillError(
-                f"An adapter names the modules of a checkpoint, and {source.label} is a .pap "
-                "file. Use the checkpoint that it was built from as the source."
-            )
-        return _with_context(model, self.settings.context_length)
+            return with_context(read_pap(source.pap), self.settings.context_length)
+        raise WeightmillError(
+            f"An adapter names the modules of a checkpoint, and {source.label} is a .pap file. "
+            "Use the checkpoint that it was built from as the source."
+        )
 
     @cached_property
     def _source_is_adapter(self) -> bool:
@@ -142,17 +140,3 @@ class Sources:
         if role not in self.opened or len(checkpoint.shards) > len(self.opened[role].shards):
             self.opened[role] = checkpoint
         return checkpoint
-
-
-def _with_context(model: "Decoder", length: int | None) -> "Decoder":
-    if length is None or length == model.config.max_seq_len:
-        return model
-    if length > model.config.max_seq_len:
-        raise WeightmillError(
-            f"context_length={length} is more than the model's {model.config.max_seq_len}. "
-            "The setting can only lower it."
-        )
-    tensors = dict(model.tensors)
-    if "wpe" in tensors:
-        tensors["wpe"] = slice_rows(tensors["wpe"], 0, length)
-    return replace(model, config=replace(model.config, max_seq_len=length), tensors=tensors)

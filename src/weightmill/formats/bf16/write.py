@@ -8,9 +8,10 @@ from weightmill.formats.inputs import Sources
 from weightmill.layout import Batch, Folder, nbytes
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, refuse_mxfp4
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
-from weightmill.sources.checkpoints.names import CONFIG, WEIGHTS_KEY
+from weightmill.sources.checkpoints.names import CONFIG, PARAMS, WEIGHTS_KEY
 from weightmill.sources.lora.adapter import warn_of_unsaved_rows
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -52,6 +53,10 @@ def layout(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> Folder:
         files.pop(name, None)
     if CONFIG in files:
         files[CONFIG] = shards.json_file(_unquantized(checkpoint.config))
+    if PARAMS in files:
+        params = read_json(checkpoint.companions[PARAMS])
+        if (plain := _unquantized_params(params)) != params:
+            files[PARAMS] = shards.json_file(plain)
     files[shards.INDEX] = shards.index(checkpoint, weight_map, total_size)
     return Folder(batches, files)
 
@@ -67,6 +72,10 @@ def _placement(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> dict[st
     # An adapter can bring a tensor that the checkpoint lacks.
     placement[max(placement)] += [name for name in weights if name not in checkpoint.tensors]
     return placement
+
+
+def _unquantized_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in params.items() if not key.startswith("quantization")}
 
 
 def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,8 +21,9 @@ from weightmill.sources.checkpoints.names import (
     is_tokenizer_file,
     is_vocabulary,
 )
+from weightmill.sources.hub.client import download
 from weightmill.sources.lora.config import LoraConfig, read_lora_config
-from weightmill.sources.lora.ends import TIE_KEYS, Ends, find_ends
+from weightmill.sources.lora.ends import TIE_KEYS, Ends, doubtful_twins, find_ends
 from weightmill.sources.lora.experts import is_stacked, is_switched, merge_stacked, merge_switched
 from weightmill.sources.lora.heads import task_config, task_head, with_task_head
 from weightmill.sources.lora.names import BaseNames
@@ -44,6 +45,9 @@ def adapted(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     """The base with the config and the small files that the merged model has."""
     lora = read_lora_config(adapter)
     config, parts = dict(base.config), sort_tensors(adapter, lora)
+    if base.hub and (twins := {end.name for end in doubtful_twins(base.tensors, config, parts)}):
+        holders = [shard for shard, names in base.shards.items() if twins.intersection(names)]
+        download(base.hub, set(holders).intersection(base.remote.values()))
     ends = find_ends(base.tensors, config, lora, parts)
     if ends and ends.new_rows not in (None, base.tensors[ends.embedding].rows):
         config = _with_field(config, ("vocab_size",), ends.new_rows)

@@ -9,6 +9,7 @@ from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.lora.config import LoraConfig
 from weightmill.sources.lora.names import EMBEDDINGS, ENCODER_EMBEDDINGS, BaseNames, bare
 from weightmill.sources.lora.tensors import AdapterTensors
+from weightmill.tensors.recipes.equality import same_values
 from weightmill.tensors.recipes.tensor import Tensor
 
 TIE_KEYS = ("tie_word_embeddings", "tie_weights", "tie_embedding")
@@ -41,14 +42,13 @@ def find_ends(
 ) -> Ends | None:
     """None if the tensors hold no token embedding that we know."""
     names = BaseNames(tensors)
-    found = (names.find(f"{name}.weight") for name in (*EMBEDDINGS, *ENCODER_EMBEDDINGS))
-    embedding = next(filter(None, found), None)
-    if embedding is None:
+    if (found := _end_names(names, config)) is None:
         return None
-    head = _head_name(embedding, config)
-    head = names.find(head) or head
+    embedding, head = found
     has_head = lora.task is None and bare(embedding).rpartition(".")[0] not in ENCODER_EMBEDDINGS
     tied = has_head and _is_tied(config, head in tensors)
+    if tied and (pair := doubtful_twins(tensors, config, parts)):
+        tied = pair[0].shape == pair[1].shape and same_values(*pair)
 
     ends = {bare(embedding), bare(head)}
     adapted = {bare(f"{factors.module}.weight") for factors in parts.factors}
@@ -84,6 +84,29 @@ def find_ends(
     shared = alone[0] if alone and tied and not copied & ends else None
     copies = tuple(filter(None, map(names.find, _T5_COPIES))) if is_t5 else ()
     return Ends(embedding, head, tied, tied and not parted, bool(factored), shared, rows, copies)
+
+
+def doubtful_twins(
+    tensors: Mapping[str, Tensor], config: Mapping[str, Any], parts: AdapterTensors
+) -> tuple[Tensor, ...]:
+    """The two ends, if the adapter changes one and only their values can tell if they are tied.
+
+    Whatever the config says, transformers leaves a head untied that was saved with other values.
+    """
+    ends = _end_names(BaseNames(tensors), config)
+    if ends is None or ends[1] not in tensors or not _is_tied(config, has_head=True):
+        return ()
+    changed = (*parts.saved, *parts.tokens, *(f"{each.module}.weight" for each in parts.factors))
+    is_changed = not set(map(bare, ends)).isdisjoint(map(bare, changed))
+    return tuple(tensors[name] for name in ends) if is_changed else ()
+
+
+def _end_names(names: BaseNames, config: Mapping[str, Any]) -> tuple[str, str] | None:
+    found = (names.find(f"{name}.weight") for name in (*EMBEDDINGS, *ENCODER_EMBEDDINGS))
+    if (embedding := next(filter(None, found), None)) is None:
+        return None
+    head = _head_name(embedding, config)
+    return embedding, names.find(head) or head
 
 
 def _head_name(embedding: str, config: Mapping[str, Any]) -> str:
