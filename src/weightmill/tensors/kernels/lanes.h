@@ -22,7 +22,11 @@
 #define LANEWISE TARGET INLINE
 /* Compiled once, whatever calls it. That keeps the build short. */
 #define SHARED TARGET static __attribute__((noinline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define EACH(index, count) for (int index = 0; index < (count); index++)
+#define BY_TWO _Pragma("GCC unroll 2")
+#define BY_FOUR _Pragma("GCC unroll 4")
+#define BY_EIGHT _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16") /* No loop that has this is longer. */
 
 /* A comparison gives Ints, with every bit set in the lanes where it holds. */
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -46,6 +50,7 @@ LANEWISE Floats pick(Ints where, Floats yes, Floats no) {
 
 /* any           whether a comparison holds in some lane
  * lesser        a < b ? a : b, also for NaN and for zeros. `greater` is its mirror.
+ * if_less       a < b ? yes : no
  * whole         rounded to nearest even, for magnitudes below 2^22
  * look_up       table[index], for a table of 16 */
 #if LANES == 16
@@ -56,6 +61,10 @@ LANEWISE Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 LANEWISE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 LANEWISE Floats root(Floats values) { return _mm512_sqrt_ps(values); }
 LANEWISE Floats whole(Floats values) { return _mm512_roundscale_ps(values, _MM_FROUND_NO_EXC); }
+
+LANEWISE Floats if_less(Floats a, Floats b, Floats yes, Floats no) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), no, yes);
+}
 
 LANEWISE Floats look_up(const float *table, Ints index) {
     return _mm512_permutexvar_ps((__m512i)index, _mm512_loadu_ps(table));
@@ -70,6 +79,10 @@ LANEWISE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 LANEWISE Floats root(Floats values) { return _mm256_sqrt_ps(values); }
 LANEWISE Floats whole(Floats values) { return _mm256_round_ps(values, _MM_FROUND_NO_EXC); }
 
+LANEWISE Floats if_less(Floats a, Floats b, Floats yes, Floats no) {
+    return _mm256_blendv_ps(no, yes, (Floats)(a < b));
+}
+
 LANEWISE Floats look_up(const float *table, Ints index) {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)index),
                             _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)index),
@@ -80,6 +93,7 @@ LANEWISE Floats look_up(const float *table, Ints index) {
 
 LANEWISE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
 LANEWISE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
+LANEWISE Floats if_less(Floats a, Floats b, Floats yes, Floats no) { return pick(a < b, yes, no); }
 
 #ifdef NEON
 LANEWISE bool any(Ints where) { return vmaxvq_u32((uint32x4_t)where); }
@@ -103,31 +117,24 @@ LANEWISE Floats look_up(const float *table, Ints index) {
 
 #endif
 
-/* `within` clamps numbers, not NaN, to a range that holds zero. */
+/* `at_most` and `at_least` take no NaN. `high` must be positive, and `low` negative or -0. */
 #ifdef INTEGERS
 LANEWISE Ints lesser_ints(Ints a, Ints b) { return INTEGERS(min_epi32, a, b); }
 LANEWISE Ints greater_ints(Ints a, Ints b) { return INTEGERS(max_epi32, a, b); }
-
-/* The searches keep the floating-point adders full, and these instructions can run elsewhere.
- * Positive floats order as their bits do, and so do the magnitudes of negative ones, unsigned. A
- * `low` of zero must be -0. */
-LANEWISE Floats within(Floats values, Floats low, Floats high) {
-    return (Floats)INTEGERS(min_epu32, INTEGERS(min_epi32, values, high), low);
-}
+/* The searches keep the floating-point adders full, and integer instructions can run elsewhere.
+ * Positive floats order as their bits do, and so do the magnitudes of negative ones, unsigned. */
+LANEWISE Floats at_most(Floats v, Floats high) { return (Floats)INTEGERS(min_epi32, v, high); }
+LANEWISE Floats at_least(Floats v, Floats low) { return (Floats)INTEGERS(min_epu32, v, low); }
 #elif defined(NEON)
-LANEWISE Ints lesser_ints(Ints a, Ints b) { return (Ints)vminq_s32((int32x4_t)a, (int32x4_t)b); }
-LANEWISE Ints greater_ints(Ints a, Ints b) { return (Ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
-
-LANEWISE Floats within(Floats values, Floats low, Floats high) {
-    return (Floats)vmaxq_f32(vminq_f32((float32x4_t)values, (float32x4_t)high), (float32x4_t)low);
-}
+LANEWISE Ints lesser_ints(Ints a, Ints b) { return vminq_s32(a, b); }
+LANEWISE Ints greater_ints(Ints a, Ints b) { return vmaxq_s32(a, b); }
+LANEWISE Floats at_most(Floats v, Floats high) { return vminq_f32(v, high); }
+LANEWISE Floats at_least(Floats v, Floats low) { return vmaxq_f32(v, low); }
 #else
 LANEWISE Ints lesser_ints(Ints a, Ints b) { return pick_ints(a < b, a, b); }
 LANEWISE Ints greater_ints(Ints a, Ints b) { return pick_ints(a > b, a, b); }
-
-LANEWISE Floats within(Floats values, Floats low, Floats high) {
-    return greater(lesser(values, high), low);
-}
+LANEWISE Floats at_most(Floats v, Floats high) { return lesser(v, high); }
+LANEWISE Floats at_least(Floats v, Floats low) { return greater(v, low); }
 #endif
 
 LANEWISE Ints within_ints(Ints values, int low, int high) {
@@ -167,13 +174,13 @@ LANEWISE Words to_halves(Floats values) {
 #endif
 
 LANEWISE void transpose_lanes(Words square[LANES]) {
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLLED EACH(round, __builtin_ctz(LANES)) {
         Words zipped[LANES];
-        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+        UNROLLED EACH(i, LANES / 2) {
             zipped[2 * i] = ZIP(square[i], square[i + LANES / 2], 0);
             zipped[2 * i + 1] = ZIP(square[i], square[i + LANES / 2], LANES / 2);
         }
-        UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
+        UNROLLED EACH(i, LANES) square[i] = zipped[i];
     }
 }
 

@@ -13,8 +13,6 @@
 #define NEGLIGIBLE 1e-15f
 #define SWEEPS 5
 #define PAIR 2
-#define EACH(index, count) for (int index = 0; index < (count); index++)
-#define BY_FOUR _Pragma("GCC unroll 4")
 
 /* Codes are not copied from trial to trial. Those of the best are `inverse * (x - origin)`,
  * rounded, in the lanes that are `used`, and zero in the others. */
@@ -36,7 +34,7 @@ LANEWISE Floats reciprocal(Floats values) { return or_zero(values != 0, 1 / valu
 /* Values that are not `wild`, that is, beyond 2^22 or NaN, take half the instructions. */
 LANEWISE Floats codes_of(bool wild, Floats values, int depth, int high) {
     if (wild) return floats_of(coded(values, -depth, high));
-    return within(whole(values), -all((float)depth), all((float)high));
+    return at_least(at_most(whole(values), all((float)high)), -all((float)depth));
 }
 
 LANEWISE Floats total(const Floats *terms, int count) {
@@ -75,17 +73,22 @@ typedef struct {
     Ints solved;
 } Search;
 
-/* Codes a pair of groups, and solves for the step and offset that suit those codes. */
-LANEWISE void solve(bool wild, const Floats *x, const Floats *w, int size, int top,
-                    Search *restrict search, Floats *restrict codes) {
+/* A loop of its own: joined to that of `solve`, it makes a chain too long to overlap well. */
+LANEWISE void code_group(const Floats *x, int size, int top, const Search *search, Floats *restrict codes) {
+    Floats inverse = search->tried.inverse, origin = search->tried.origin;
+    /* The greatest value scales to about `top`, so the least tells whether any is wild. */
+    if (any(~(absolute(inverse * (search->low - origin)) < 0x1p21f) & search->best.used))
+        BY_FOUR EACH(i, size) codes[i] = codes_of(true, inverse * (x[i] - origin), 0, top);
+    else
+        BY_EIGHT EACH(i, size) codes[i] = codes_of(false, inverse * (x[i] - origin), 0, top);
+}
+
+/* The step and offset that suit the codes of a pair of groups. */
+LANEWISE void solve(const Floats *x, const Floats *w, int size, Search *restrict search, const Floats *codes) {
     Floats sum_c[PAIR] = {0}, sum_cc[PAIR] = {0}, sum_cx[PAIR] = {0};
     BY_FOUR EACH(i, size) UNROLLED EACH(g, PAIR) {
-        const Fit *tried = &search[g].tried;
-        Floats value = x[g * size + i];
-        Floats code = codes_of(wild, tried->inverse * (value - tried->origin), 0, top);
-        Floats weighted = w[g * size + i] * code;
-        codes[g * size + i] = code;
-        sum_c[g] += weighted, sum_cc[g] += weighted * code, sum_cx[g] += weighted * value;
+        Floats code = codes[g * size + i], weighted = w[g * size + i] * code;
+        sum_c[g] += weighted, sum_cc[g] += weighted * code, sum_cx[g] += weighted * x[g * size + i];
     }
     UNROLLED EACH(g, PAIR) {
         Search *s = &search[g];
@@ -96,11 +99,6 @@ LANEWISE void solve(bool wild, const Floats *x, const Floats *w, int size, int t
         s->tried.offset = lesser(ZEROS, offset);
         s->solved = determinant > 0;
     }
-}
-
-SHARED void solve_wild(const Floats *x, const Floats *w, int size, int top, Search *search,
-                       Floats *codes) {
-    solve(true, x, w, size, top, search, codes);
 }
 
 LANEWISE void measure(bool squared, const Floats *x, const Floats *w, int size, const Search *search,
@@ -120,34 +118,21 @@ LANEWISE void fit_four(const Floats *x, const Floats *w, int size, int top, Tria
     Search search[IN_FLIGHT];
     Floats codes[IN_FLIGHT * 32], errors[PAIR];
     EACH(g, IN_FLIGHT) {
-        Search *s = &search[g];
         const Floats *values = x + g * size, *weights = w + g * size;
         Floats low, high, sum_w = weights[0], sum_x = weights[0] * values[0];
         extremes(values, size, &low, &high);
         BY_FOUR for (int i = 1; i < size; i++) sum_w += weights[i], sum_x += weights[i] * values[i];
         low = lesser(ZEROS, low);
-        s->low = low, s->high = high, s->sum_w = sum_w, s->sum_x = sum_x;
         Floats inverse = (float)top / (high - low);
-        s->best = s->tried = (Fit){1 / inverse, low, inverse, low, high != low};
-        BY_FOUR EACH(i, size) codes[g * size + i] = codes_of(true, inverse * (values[i] - low), 0, top);
+        Fit plain = {1 / inverse, low, inverse, low, high != low};
+        search[g] = (Search){low, high, sum_w, sum_x, .best = plain, .tried = plain};
     }
+    /* The plain division of the range comes first, as trial -1. It is measured but not solved. */
     for (int trial = -1; trial < trials.count; trial++) {
-        float steps = trials.first + trials.stride * (float)trial + (float)top;
-        for (int p = 0; trial >= 0 && p < IN_FLIGHT; p += PAIR) {
-            Ints wild = {0};
-            UNROLLED EACH(g, PAIR) {
-                Search *s = &search[p + g];
-                s->tried.origin = s->best.offset;
-                s->tried.inverse = steps / (s->high - s->best.offset);
-                /* The greatest value scales to about `steps`, so the least bounds them all. */
-                Floats reach = absolute(s->tried.inverse * (s->low - s->best.offset));
-                wild |= ~(reach < 0x1p21f) & s->best.used;
-            }
-            if (any(wild))
-                solve_wild(x + p * size, w + p * size, size, top, search + p, codes + p * size);
-            else
-                solve(false, x + p * size, w + p * size, size, top, search + p, codes + p * size);
-        }
+        EACH(g, IN_FLIGHT) code_group(x + g * size, size, top, search + g, codes + g * size);
+        for (int p = 0; trial >= 0 && p < IN_FLIGHT; p += PAIR)
+            solve(x + p * size, w + p * size, size, search + p, codes + p * size);
+        float next = trials.first + trials.stride * (float)(trial + 1) + (float)top;
         for (int p = 0; p < IN_FLIGHT; p += PAIR) {
             if (trials.squared)
                 measure(true, x + p * size, w + p * size, size, search + p, codes + p * size, errors);
@@ -155,16 +140,14 @@ LANEWISE void fit_four(const Floats *x, const Floats *w, int size, int top, Tria
                 measure(false, x + p * size, w + p * size, size, search + p, codes + p * size, errors);
             UNROLLED EACH(g, PAIR) {
                 Search *s = &search[p + g];
-                if (trial < 0) {
-                    s->least = errors[g];
-                    continue;
-                }
-                Ints better = s->solved & (errors[g] < s->least);
+                Ints better = trial < 0 ? all_ints(-1) : s->solved & (errors[g] < s->least);
                 s->least = pick(better, errors[g], s->least);
                 s->best.step = pick(better, s->tried.step, s->best.step);
                 s->best.offset = pick(better, s->tried.offset, s->best.offset);
                 s->best.inverse = pick(better, s->tried.inverse, s->best.inverse);
                 s->best.origin = pick(better, s->tried.origin, s->best.origin);
+                s->tried.origin = s->best.offset;
+                s->tried.inverse = next / (s->high - s->best.offset);
             }
         }
     }
@@ -186,9 +169,10 @@ SHARED void fit_offset(const Floats *x, const Floats *w, int size, int top, Tria
 
 /* ---- x = step * code, where the code is an integer or one of LEVELS */
 
-static const float LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-static const float BOUNDARIES[16] = {-115.5f, -93.5f, -74, -57,   -42,   -28.5f, -16, -4.5f,
-                                     7,       19,     31.5f, 45.5f, 61,    79,     101};
+/* The last level is repeated, and has no boundary above it. */
+static const float LEVELS[17] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113, 113};
+static const float BOUNDARIES[16] = {-115.5f, -93.5f, -74,   -57,   -42, -28.5f, -16, -4.5f,
+                                     7,       19,     31.5f, 45.5f, 61,  79,     101, INFINITY};
 
 /* The index of the nearest level, for values that an integer holds. A straight line comes within
  * one of it, with an eighth to spare at each boundary, and one comparison settles the rest. */
@@ -206,7 +190,7 @@ LANEWISE void judge(Floats sum_cx, Floats sum_cc, Floats inverse, Fit *fit, Floa
     *merit = pick(better, step * sum_cx, *merit);
 }
 
-/* No trial depends on another, so here the pair is of trials, which share their loads. */
+/* No trial depends on another, so here several trials share a loop, and its loads. */
 LANEWISE Fit centred(bool wild, const Floats *x, const Floats *w, int size, int half) {
     enum { COUNT = 19, AT_ONCE = 3 };
     static const float tenths[COUNT] = {0, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9};
@@ -219,10 +203,16 @@ LANEWISE Fit centred(bool wild, const Floats *x, const Floats *w, int size, int 
     }
     Fit fit = {.step = or_zero(sum_cc != 0, sum_cx / sum_cc), .inverse = inverses[0]};
     Floats merit = fit.step * sum_cx;
-    for (int first = 1; first < COUNT; first += AT_ONCE) {
+    UNROLLED for (int first = 1; first < COUNT; first += AT_ONCE) {
+        /* The peak scales to `half` and so many tenths, and no value to more. Rounding cannot take
+         * a code too low before five tenths above, nor too high before five below. */
+        bool floored = tenths[first + AT_ONCE - 1] >= 5, capped = tenths[first + AT_ONCE - 1] >= -5;
         Floats sums_cx[AT_ONCE] = {0}, sums_cc[AT_ONCE] = {0};
-        BY_FOUR EACH(i, size) UNROLLED EACH(t, AT_ONCE) {
-            Floats code = codes_of(wild, inverses[first + t] * x[i], half, half - 1);
+        BY_TWO EACH(i, size) UNROLLED EACH(t, AT_ONCE) {
+            Floats scaled = inverses[first + t] * x[i];
+            Floats code = wild || floored ? codes_of(wild, scaled, half, half - 1)
+                          : capped        ? at_most(whole(scaled), all((float)half - 1))
+                                          : whole(scaled);
             sums_cx[t] += wx[i] * code, sums_cc[t] += w[i] * code * code;
         }
         UNROLLED EACH(t, AT_ONCE) judge(sums_cx[t], sums_cc[t], inverses[first + t], &fit, &merit);
@@ -241,30 +231,38 @@ SHARED void fit_centred(const Floats *x, const Floats *w, int size, int half, Fi
     }
 }
 
-/* For groups of 32. */
+/* For groups of 32. After the first, the trials scale the peak to -134, -133 and so on to -120.
+ * Neighbouring boundaries differ by a greater ratio than those two ends. So through all the trials
+ * a value has one of two levels, and the terms of both are worked out once. */
 SHARED void fit_levels(const Floats *x, const Floats *w, Floats *steps) {
+    enum { COUNT = 15, AT_ONCE = 5 };
     for (int g = 0; g < SPAN / 32; g++, x += 32, w += 32) {
-        Floats peak = peak_of(x, 32), inverses[16], merit = ZEROS;
-        Ints used = absolute(peak) >= NEGLIGIBLE;
-        Fit fit = {0};
+        struct { Floats boundary, cx[2], cc[2]; } choices[32];
+        Floats peak = peak_of(x, 32), inverses[COUNT], sum_cx = ZEROS, sum_cc = ZEROS;
+        Ints used = absolute(peak) >= NEGLIGIBLE, lower[32];
         peak = pick(used, peak, all(1));
-        inverses[0] = 1 / (peak / 127);
-        EACH(t, 15) inverses[1 + t] = (float)(t - 134) / peak;
-        for (int first = 0; first < 16; first += PAIR) {
-            Floats sum_cx[PAIR] = {0}, sum_cc[PAIR] = {0};
-            BY_FOUR EACH(i, 32) UNROLLED EACH(t, PAIR) {
-                Floats level = look_up(LEVELS, level_codes(inverses[first + t] * x[i]));
-                Floats weighted = w[i] * level;
-                sum_cx[t] += weighted * x[i], sum_cc[t] += weighted * level;
+        EACH(t, COUNT) inverses[t] = (float)(t - 134) / peak;
+        Floats inverse = 1 / (peak / 127), levels[32];
+        BY_FOUR EACH(i, 32) levels[i] = look_up(LEVELS, level_codes(inverse * x[i]));
+        BY_FOUR EACH(i, 32) sum_cx += w[i] * levels[i] * x[i], sum_cc += w[i] * levels[i] * levels[i];
+        BY_FOUR EACH(i, 32) lower[i] = level_codes(lesser(inverses[0] * x[i], inverses[COUNT - 1] * x[i]));
+        BY_FOUR EACH(i, 32) {
+            choices[i].boundary = look_up(BOUNDARIES, lower[i]);
+            UNROLLED EACH(up, 2) {
+                Floats level = look_up(LEVELS + up, lower[i]), weighted = w[i] * level;
+                choices[i].cx[up] = weighted * x[i], choices[i].cc[up] = weighted * level;
             }
-            UNROLLED EACH(t, PAIR) {
-                if (first + t > 0) {
-                    judge(sum_cx[t], sum_cc[t], ZEROS, &fit, &merit);
-                } else {
-                    fit.step = or_zero(sum_cc[t] > 0, sum_cx[t] / sum_cc[t]);
-                    merit = fit.step * sum_cx[t];
-                }
+        }
+        Fit fit = {.step = or_zero(sum_cc > 0, sum_cx / sum_cc)};
+        Floats merit = fit.step * sum_cx;
+        for (int first = 0; first < COUNT; first += AT_ONCE) {
+            Floats sums_cx[AT_ONCE] = {0}, sums_cc[AT_ONCE] = {0};
+            EACH(i, 32) UNROLLED EACH(t, AT_ONCE) {
+                Floats scaled = inverses[first + t] * x[i];
+                sums_cx[t] += if_less(scaled, choices[i].boundary, choices[i].cx[0], choices[i].cx[1]);
+                sums_cc[t] += if_less(scaled, choices[i].boundary, choices[i].cc[0], choices[i].cc[1]);
             }
+            UNROLLED EACH(t, AT_ONCE) judge(sums_cx[t], sums_cc[t], ZEROS, &fit, &merit);
         }
         steps[g] = or_zero(used, fit.step);
     }
