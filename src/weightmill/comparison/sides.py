@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from weightmill.errors import WeightmillError
+from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.contents import Contents, Weight
+from weightmill.formats.gguf.mapping import drafted
+from weightmill.formats.gguf.read import weights_of
 from weightmill.formats.inputs import Sources
 from weightmill.formats.ncnn.tokenizer import embedding_rows
+from weightmill.models.heads.pooling import RANK
 from weightmill.models.whisper import read_whisper
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.experts import canonical_name, names_by_layer, read_layer
@@ -36,7 +39,7 @@ def sides(first: Sources | Contents, second: Sources | Contents) -> tuple[Side, 
     if isinstance(first, Sources) and isinstance(second, Sources):
         return _checkpoints(first, second)
     formats = {each.format for each in (first, second) if isinstance(each, Contents)}
-    a, b = _side(first, formats), _side(second, formats)
+    a, b = _side(first, second), _side(second, first)
     if TOKENIZER_ONLY in formats:
         return replace(a, weights={}), replace(b, weights={})
     if "experts" in formats:
@@ -75,34 +78,52 @@ def _checkpoints(first: Sources, second: Sources) -> tuple[Side, Side]:
     if a.weights.keys() <= b.weights.keys() or b.weights.keys() <= a.weights.keys():
         return a, b
     with suppress(WeightmillError):
-        x, y = _side(first, set()), _side(second, set())
+        x, y = _side(first, second), _side(second, first)
         if x.weights.keys() == y.weights.keys():
             return x, y
     return a, b
 
 
-def _side(operand: Sources | Contents, formats: set[str]) -> Side:
-    """`formats` are those that a checkpoint is to be compared with."""
+def _side(operand: Sources | Contents, other: Sources | Contents) -> Side:
     if isinstance(operand, Contents):
         return Side(operand.format, operand.weights, operand.metadata, operand.tokens)
     with redirect_stderr(io.StringIO()):  # warnings that concern a build
-        tensors, tokens = _canonical(operand, formats)
+        tensors, tokens = _canonical(operand, other)
     return replace(_of_checkpoint(operand.source, tensors), tokens=tokens)
 
 
 def _canonical(
-    sources: Sources, formats: set[str]
+    sources: Sources, other: Sources | Contents
 ) -> tuple[Mapping[str, Tensor], tuple[bytes, ...]]:
+    """A checkpoint under the names that `other` has."""
     checkpoint = sources.source
-    if TOKENIZER_ONLY in formats:
+    kind = other.format if isinstance(other, Contents) else "checkpoint"
+    if kind == TOKENIZER_ONLY:
         return {}, token_bytes(read_vocabulary(checkpoint, embedding_rows(checkpoint)))
-    if "experts" in formats:
+    if kind == "experts":
         return _experts(checkpoint, _widened(sources)), ()
     if checkpoint.config.get("model_type") == "whisper":
         whisper = read_whisper(checkpoint, _widened(sources))
         return whisper.tensors, whisper.tokens
-    decoder = sources.decoder()
+    if isinstance(other, Contents) and kind == "gguf":
+        return _as_gguf(sources, other.metadata)
+    try:
+        decoder = sources.decoder()
+    except WrongTarget:
+        if kind != "checkpoint":
+            raise
+        return _as_gguf(sources, {})
     return decoder.tensors, token_bytes(decoder.vocabulary)
+
+
+def _as_gguf(
+    sources: Sources, fields: Mapping[str, Any]
+) -> tuple[Mapping[str, Tensor], tuple[bytes, ...]]:
+    """What a lossless build would hold, for the task of the file that has these fields."""
+    pooling = fields.get(f"{fields.get('general.architecture')}.pooling_type")
+    task = "rerank" if pooling == RANK else "embed" if pooling else None
+    file, vocabulary = drafted(sources, replace(sources.settings, task=task))
+    return weights_of(file), token_bytes(vocabulary)
 
 
 def _widened(sources: Sources) -> Mapping[str, Tensor]:

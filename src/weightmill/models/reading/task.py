@@ -1,18 +1,73 @@
 """What a model is used for: generate, embed or rerank."""
 
+import re
 from typing import Any
 
-from weightmill.errors import WeightmillError
+from weightmill.errors import WeightmillError, WrongTarget, warn
+from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.family import Family
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import reading
+from weightmill.sources.checkpoints.modules import modules_of
+from weightmill.sources.checkpoints.open import with_file
+
+CARD = "README.md"
+CARD_BYTES = 1 << 16  # the front matter and the title come first
+_RERANKER = r"qwen3-(vl-)?reranker"
+# A card's title or its base model. The cards of the embedding models mention the rerankers too.
+_IN_CARD = re.compile(rf"(?im)^(# +|base_model:\s*(- +)?(\S*/)?)[\"']?{_RERANKER}")
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
 def task_of(family: Family[Any], checkpoint: Checkpoint, asked: str | None) -> str:
     """`asked` is the setting."""
-    task = asked or family.tasks[0]
-    if task not in family.tasks:
-        raise WeightmillError(
-            f"task={task} is not for {checkpoint.label}. The tasks of the {family.title} family "
-            f"are: {', '.join(family.tasks)}."
+    tasks = family.tasks
+    if isinstance(family.architecture, Architecture) and checkpoint.pap is None:
+        tasks = tuple(dict.fromkeys((*tasks, "embed")))  # llama.cpp pools any decoder's states
+    offer = f"The tasks of the {family.title} family are: {', '.join(tasks)}."
+    if asked is not None:
+        if asked not in tasks:
+            raise WeightmillError(f"task={asked} is not for {checkpoint.label}. {offer}")
+        return asked
+    task, evidence = _detected(checkpoint) or (tasks[0], "")
+    if task not in tasks:
+        raise WrongTarget(
+            f"{checkpoint.label} is made to {task}, as {evidence} says. {offer} Set task to one "
+            "of them to convert it for that all the same."
         )
+    if task == "generate" and "rerank" in tasks and "rerank" in checkpoint.folder.name.lower():
+        # A folder's name never changes the bytes.
+        warn(f"{checkpoint.label} is converted to generate text. For a reranker, set task=rerank.")
     return task
+
+
+def is_qwen3_reranker(checkpoint: Checkpoint) -> bool:
+    """It is saved as a plain language model, so only its name or its card tells."""
+    if checkpoint.config.get("model_type") not in ("qwen3", "qwen3_vl"):
+        return False
+    names = (checkpoint.hub.repo if checkpoint.hub else "", checkpoint.config.get("_name_or_path"))
+    if any(re.search(_RERANKER, str(name), re.IGNORECASE) for name in names):
+        return True
+    if CARD not in checkpoint.listing:
+        return False
+    with reading(with_file(checkpoint, CARD).companions[CARD]) as (file, _):
+        return _IN_CARD.search(file.read(CARD_BYTES).decode("utf-8-sig", "replace")) is not None
+
+
+def _detected(checkpoint: Checkpoint) -> tuple[str, str] | None:
+    """The task, and what says so."""
+    kinds = {module.kind for module in modules_of(checkpoint)}
+    classes = checkpoint.config.get("architectures")
+    saved_as = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if kinds & {"Pooling", "LogitScore"}:
+        return "embed" if "Pooling" in kinds else "rerank", "its modules.json"
+    if saved_as.endswith("ForSequenceClassification"):
+        return "rerank", f"its class {saved_as}"
+    if saved_as.endswith(_OTHER_HEADS):
+        return "label tokens or choose answers", f"its class {saved_as}"
+    if is_qwen3_reranker(checkpoint):
+        return "rerank", "its name or card"
+    is_bare = saved_as.endswith("Model") and checkpoint.config.get("tie_word_embeddings") is False
+    if is_bare and not any("lm_head." in name for name in checkpoint.tensors):
+        return "embed", "its lack of a head"
+    return None
