@@ -3,6 +3,7 @@
 import shutil
 import struct
 import subprocess
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -13,7 +14,8 @@ from support import build, require, settings_for
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf.header import read_header
-from weightmill.formats.gguf.source import ARCHITECTURES
+from weightmill.formats.gguf.naming import named
+from weightmill.formats.gguf.source import ARCHITECTURES, open_gguf
 from weightmill.formats.gguf.write import describe
 from weightmill.formats.inputs import Sources
 
@@ -107,14 +109,22 @@ def test_the_workflow_builds_it_under_any_name_and_refuses_other_targets(tmp_pat
 
 
 def test_another_name_changes_no_recipe(source):
-    assert fields_of_name(write_gguf(source)) == "Own name"
-    assert fields_of_name(write_gguf(source, model_name="Acme 1B")) == "Acme 1B"
+    assert name_of(write_gguf(source)) == "Own name"
+    assert name_of(write_gguf(source, model_name="Acme 1B")) == "Acme 1B"
     assert recipes_of(pieces_of(source, model_name="Acme")) == recipes_of(pieces_of(source))
+
+
+def test_a_name_does_not_change_how_llama_cpp_tokenises(tmp_path, source):
     with pytest.raises(WeightmillError, match="for Phi-3, and fail to load it"):
         write_gguf(source, model_name="Delphi3")
+    settings = settings_for(tmp_path, source=source)
+    model = named(open_gguf(Sources(settings)), replace(settings, source="acme/Delphi3"))
+    assert model.fields["general.name"].value == "Own name"
+    write_model(source, SHAPES, extra=lambda w: (w.add_name("Phi3"), w.add_token_list(["a"])))
+    assert name_of(write_gguf(source, model_name="Acme")) == "Acme (Phi-3)"
 
 
-def fields_of_name(path):
+def name_of(path):
     return read_header(path).fields["general.name"]
 
 

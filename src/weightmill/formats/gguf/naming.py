@@ -40,11 +40,8 @@ def named(model: GgufModel, settings: Settings) -> GgufModel:
         return model
     if not is_unicode(name):
         raise WeightmillError(f"model_name={name!a} is not UTF-8 text.")
-    if not _can_be_named(model, name):
-        fault = f"llama.cpp would take a model named {name} for Phi-3, and fail to load it"
-        if settings.model_name is not None:
-            raise WeightmillError(f"{fault}. Choose a model_name without phi-3 or phi3 in it.")
-        warn(f"{fault}. The file has no name unless you set model_name.")
+    name = _harmless(name, model, is_chosen=settings.model_name is not None)
+    if name is None:
         return model
     field = {Keys.General.NAME: GGUFValue(name, GGUFValueType.STRING)}
     is_copied = Keys.General.ARCHITECTURE in model.fields
@@ -55,18 +52,23 @@ def _says_phi3(name: str) -> bool:
     return "phi-3" in name.lower() or "phi3" in name.lower()
 
 
-def _can_be_named(model: GgufModel, name: str) -> bool:
-    """llama.cpp tokenises a model as Phi-3 if its name says so, and then wants certain tokens."""
+def _harmless(name: str, model: GgufModel, *, is_chosen: bool) -> str | None:
+    """llama.cpp drops the spaces after special tokens if a model's name says that it is Phi-3."""
     own = model.fields.get(Keys.General.NAME)
-    was_phi3 = own is not None and _says_phi3(str(own.value))
+    is_phi3 = own is not None and _says_phi3(str(own.value))
     tokens = model.tokenizer.get(Keys.Tokenizer.LIST)
-    if tokens is None or _says_phi3(name) == was_phi3:
-        return True
-    if not was_phi3 and _PHI3_TOKENS.difference(tokens.value):
-        return False
-    if was_phi3 or model.architecture not in ("phi3", "phimoe"):
-        warn(
-            "llama.cpp drops the spaces after special tokens only if a model's name holds phi-3 "
-            f"or phi3. The name {name} therefore changes how this one tokenises."
+    if tokens is None or _says_phi3(name) == is_phi3:
+        return name
+    if is_phi3:
+        warn(f'The model is named "{name} (Phi-3)": llama.cpp needs that to tokenise it rightly.')
+        return f"{name} (Phi-3)"
+    fault = f"llama.cpp would take a model named {name} for Phi-3"
+    if not is_chosen:
+        warn(f"{fault}, whose tokenizer this is not. The file has no name unless you set one.")
+        return None
+    if _PHI3_TOKENS.difference(tokens.value):
+        raise WeightmillError(
+            f"{fault}, and fail to load it. Choose a model_name without phi-3 or phi3 in it."
         )
-    return True
+    warn(f"{fault}, and drop the spaces after its special tokens.")
+    return name
