@@ -37,12 +37,14 @@ def read_card(sources: Sources) -> Card:
         return base
     own, hub = _card(sources.file(CARD, role="adapter")), sources.opened["source"].hub
     licensed = own if own.license else base
+    # Beside a local base, a name without an owner is that of its folder.
+    stated = tuple(repo for repo in own.base_models if "/" in repo)
     return Card(
         licensed.license,
         licensed.license_name,
         licensed.license_link,
         # `source` may name another base than the one that the adapter was trained on.
-        (hub.repo,) if hub else own.base_models or base.base_models,
+        (hub.repo,) if hub else stated or base.base_models,
         own.languages or base.languages,
     )
 
