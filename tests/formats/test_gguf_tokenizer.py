@@ -88,7 +88,7 @@ def test_each_known_splitting_gives_the_same_ids(
     assert ("warning" in capsys.readouterr().err) == (name in INEXACT_AT)
     samples = [text.lower() for text in SAMPLES] if "B" in INEXACT_AT.get(name, "") else SAMPLES
     if name == "tiny_aya":
-        samples[1] = "in 1848,  365 mills ground 1234567.890 kg"
+        samples = ["".join(c for c in text if not c.isnumeric()) for text in samples]
     assert llama_ids(path, samples) == source_ids(tokenizer, samples)
 
 

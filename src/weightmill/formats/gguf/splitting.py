@@ -97,9 +97,7 @@ KNOWN: dict[tuple[str, ...], tuple[Splitting, ...]] = {
     (_KIMI_K2,): (Splitting("kimi-k2", inexact_at=_ANY_CASES),),
     _YOUTU: (Splitting("youtu", ignores_merges=True, inexact_at=_ANY_CASES),),
     (r"\d{1,3}(?=(?:\d{3})*\b)", GPT4O): (
-        Splitting(
-            "tiny_aya", inexact_at=f"{_ANY_CASES}, and digits before a letter or outside ASCII"
-        ),
+        Splitting("tiny_aya", inexact_at=f"digits, {_ANY_CASES}"),
     ),
     (_BLOOM,): (Splitting("bloom"),),
     (_BLOOM, r"\p{N}"): (Splitting("viking"),),

@@ -89,7 +89,7 @@ def _with_own_scores(vocabulary: Vocabulary, scores: dict[str, float]) -> Vocabu
     transformers 5 ranks merges by id. Llama's model scores runs of spaces last, whatever their ids.
     """
     made = dict.fromkeys(map("".join, vocabulary.merges))
-    if not made.keys() <= scores.keys() or any(scores[a] <= scores[b] for a, b in pairwise(made)):
+    if not made.keys() <= scores.keys() or any(scores[a] < scores[b] for a, b in pairwise(made)):
         return vocabulary
     return replace(vocabulary, scores=tuple(scores.get(token, 0.0) for token in vocabulary.tokens))
 

@@ -37,6 +37,8 @@ def from_tekken(path: Path, rows: int) -> dict[str, Any]:
         for entry in document["vocab"]
         if first + entry["rank"] < size
     }
+    for name in names.values():
+        ids.pop(name, None)  # The special token of that name always matches first.
     return {
         "added_tokens": [
             {"id": number, "content": names.get(number, f"<SPECIAL_{number}>"), "special": True}
