@@ -119,6 +119,8 @@ ROWS = {
     ),
     "gemma": Row("gemma", {**SIZES, "head_dim": 32}, tolerance=GELU),
     "gemma2": gemma2,
+    "gemma2 with a scale of its own": variant(gemma2, query_pre_attn_scalar=100),
+    "gemma3_text with a scale of its own": variant(gemma3, query_pre_attn_scalar=100),
     "gemma2 within its window": variant(gemma2, sliding_window=256),
     "gemma2 with the 27B's scale": variant(
         replace(gemma2, tolerance=3 * GELU),

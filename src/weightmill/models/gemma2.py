@@ -54,11 +54,11 @@ def read_config(fields: Fields) -> DecoderConfig:
     return replace(read_base(fields, 2), attention_cap=cap(fields, "attn_logit_softcapping"))
 
 
-def built_in(config: DecoderConfig, layers_of_27b: int) -> dict[str, float]:
+def built_in_scale(config: DecoderConfig, layers_of_27b: int) -> float:
     """llama.cpp knows the 27B model, whose attention scale is its own, by its number of layers."""
     is_27b = config.n_layer == layers_of_27b
     width = config.d_model // config.n_head if is_27b else config.head_dim
-    return {**gemma.ARCHITECTURE.fixed(config), "attention_scale": 1 / math.sqrt(max(width, 1))}
+    return 1 / math.sqrt(max(width, 1))
 
 
 def place(config: DecoderConfig, file: Draft) -> None:
@@ -75,7 +75,7 @@ ARCHITECTURE = replace(
     name="gemma2",
     windows=True,
     carries=("post_norms", "attention_cap", "logits_cap"),
-    fixed=lambda config: built_in(config, 46),
+    attention_scale=lambda config: built_in_scale(config, 46),
 )
 FAMILY = Family(
     "Gemma 2",

@@ -44,6 +44,6 @@ ARCHITECTURE = replace(
     name="gemma3",
     head="optional",
     carries=("post_norms", "logits_cap", *llama.WINDOW_ROPE),
-    fixed=lambda config: gemma2.built_in(config, 62),
+    attention_scale=lambda config: gemma2.built_in_scale(config, 62),
 )
 FAMILY = Family("Gemma 3", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE, place=place)

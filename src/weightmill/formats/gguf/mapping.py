@@ -7,7 +7,7 @@ from typing import Any
 from gguf import GGUFWriter, Keys
 
 from weightmill.errors import WrongTarget
-from weightmill.formats.gguf.model import GgufModel, Placed
+from weightmill.formats.gguf.model import GgufModel
 from weightmill.formats.gguf.tokenizer import tokenizer_fields
 from weightmill.formats.inputs import Sources
 from weightmill.models.decoder.gather import gather
@@ -32,7 +32,7 @@ def gguf_model(sources: Sources, settings: Settings) -> GgufModel:
     del fields[Keys.General.ARCHITECTURE]
     tokenizer = dict(tokenizer_fields(vocabulary, settings.gguf_pre_tokenizer))
     tokenizer |= {key: fields.pop(key) for key in list(fields) if key.startswith("tokenizer.")}
-    tensors = [Placed(**vars(tensor)) for tensor in file.tensors.values()]
+    tensors = list(file.tensors.values())
     return GgufModel(file.writer.arch, fields, tokenizer, tensors, file.saved.checks)
 
 

@@ -39,7 +39,7 @@ def differences(config: DecoderConfig, architecture: Architecture) -> Iterator[s
 
 
 def _constant_differences(config: DecoderConfig, architecture: Architecture) -> Iterator[str]:
-    found = {**vars(config), "attention_scale": _attention_scale(config)}
+    found = {**vars(config), "attention_scale": attention_scale(config)}
     usual = dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_divisor"), 1.0)
     usual["attention_scale"] = 1 / math.sqrt(config.head_dim)
     fixed = {**({} if architecture.multipliers else usual), **architecture.fixed(config)}
@@ -118,7 +118,7 @@ def add_config(file: Draft, config: DecoderConfig, architecture: Architecture) -
         if experts.d_shared:
             writer.add_expert_shared_feed_forward_length(experts.d_shared)
     if architecture.multipliers:
-        writer.add_attention_scale(_attention_scale(config))
+        writer.add_attention_scale(attention_scale(config))
         writer.add_embedding_scale(config.embedding_multiplier)
         writer.add_residual_scale(config.residual_multiplier)
         writer.add_logit_scale(config.logits_divisor)
@@ -144,6 +144,6 @@ def _window(config: DecoderConfig) -> int:
     return min(filter(None, config.sliding_windows), default=config.max_seq_len)
 
 
-def _attention_scale(config: DecoderConfig) -> float:
+def attention_scale(config: DecoderConfig) -> float:
     scale = config.attention_scale
     return 1 / math.sqrt(config.head_dim) if scale is None else scale

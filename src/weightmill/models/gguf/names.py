@@ -29,6 +29,8 @@ class Architecture:
     fused: tuple[str, ...] = ()  # QKV and GATE_UP, if it wants them as one matrix
     windows: bool = False  # has a sliding window in all layers but every n-th
     carries: tuple[str, ...] = ()  # the fields beyond the basic ones that it reads or builds in
+    # Its attention scale, if the queries' weights are to make up for a model's other one.
+    attention_scale: Callable[[DecoderConfig], float] | None = None
     # The values that it builds in, by field, which the model's must equal.
     fixed: Callable[[DecoderConfig], Mapping[str, Any]] = lambda config: {}
 

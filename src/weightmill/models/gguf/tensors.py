@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from weightmill.errors import WrongTarget
 from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.config import add_config, differences, mixes_windows
+from weightmill.models.gguf.config import add_config, attention_scale, differences, mixes_windows
 from weightmill.models.gguf.draft import Draft
 from weightmill.models.gguf.names import (
     AFTER_LAYERS,
@@ -16,6 +16,7 @@ from weightmill.models.gguf.names import (
     Architecture,
     adjacent_pair_order,
 )
+from weightmill.tensors.recipes.arithmetic import scale
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import take
 
@@ -29,10 +30,15 @@ def place_decoder(
         architecture = replace(architecture, windows=False)
         if config.window_rope:
             config = replace(config, rope=config.window_rope, window_rope=None)
+    left = dict(tensors)
+    if architecture.attention_scale:
+        ratio = attention_scale(config) / architecture.attention_scale(config)
+        queries = "attn.q_norm" if config.qk_norm else "attn.wq"
+        left |= {name: scale(t, ratio) for name, t in tensors.items() if name.endswith(queries)}
+        config = replace(config, attention_scale=None)
     if found := list(differences(config, architecture)):
         file.refuse(*found)
     add_config(file, config, architecture)
-    left = dict(tensors)
     if architecture.head == "always":
         left.setdefault("lm_head", left["wte"])
     rotated_heads = {"attn.wq": config.n_head, "attn.wk": config.n_kv_head}
