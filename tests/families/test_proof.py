@@ -1,13 +1,16 @@
 """The proof of each family: a small model of transformers' own class, judged by llama.cpp."""
 
+import copy
 import functools
 import json
 import shutil
 import subprocess
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from checkpoint_forms import opened
 from family_rows import all_rows
 from gguf_files import tensors_of, write_gguf
 from models import FAMILIES
@@ -17,7 +20,9 @@ from support import build, require
 
 from weightmill.comparison.changes import compare
 from weightmill.comparison.summary import summarise
-from weightmill.models.reading import registry
+from weightmill.errors import WeightmillError
+from weightmill.formats.gguf.mapping import draft_of
+from weightmill.models.reading import registry, weights
 from weightmill.runtime import llama_cpp
 
 ROWS = all_rows()
@@ -123,6 +128,34 @@ def test_fp8_gives_what_its_widened_weights_give(source_of, name, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": scheme}))
     ours, theirs = (write_gguf(f, f"{f.name}.gguf", **row.settings) for f in (narrow, wide))
     assert ours.read_bytes() == theirs.read_bytes()
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_any_value_of_any_key_is_converted_or_refused(source_of, name, monkeypatch):
+    checkpoint, refused = opened(source_of(name)), 0
+    vocabulary = draft_of(checkpoint, checkpoint.tensors, task=ROWS[name].settings.get("task"))[1]
+    monkeypatch.setattr(weights, "read_vocabulary", lambda *_: vocabulary)  # for speed
+    values = [None, True, 0, 1, -1, 3, 1.5, 1e300, "", "yarn", [], [[1]], [1, 0], {}, {"0": 1}]
+    for path in key_paths(checkpoint.config):
+        for value in values:
+            config = holder = copy.deepcopy(checkpoint.config)
+            for key in path[:-1]:
+                holder = holder[key]
+            holder[path[-1]] = value
+            try:
+                draft_of(replace(checkpoint, config=config), checkpoint.tensors)
+            except WeightmillError:
+                refused += 1
+            except Exception as crash:
+                pytest.fail(f"{'.'.join(path)}={value!r}: {crash!r}")
+    assert refused or not checkpoint.config
+
+
+def key_paths(config):
+    for key, value in config.items():
+        yield (key,)
+        if isinstance(value, dict) and key != "vision_config":
+            yield from ((key, *rest) for rest in key_paths(value))
 
 
 @pytest.mark.parametrize("name", WHOLE)

@@ -8,7 +8,7 @@ from gguf import GGUFWriter, Keys
 
 from weightmill.errors import WrongTarget
 from weightmill.formats.gguf.model import GgufModel
-from weightmill.formats.gguf.tokenizer import tokenizer_fields
+from weightmill.formats.gguf.tokenizer import implied_name, tokenizer_fields
 from weightmill.formats.inputs import Sources
 from weightmill.models.decoder.gather import gather
 from weightmill.models.decoder.model import Decoder
@@ -32,6 +32,8 @@ def gguf_model(sources: Sources, settings: Settings) -> GgufModel:
     del fields[Keys.General.ARCHITECTURE]
     tokenizer = dict(tokenizer_fields(vocabulary, settings.gguf_pre_tokenizer))
     tokenizer |= {key: fields.pop(key) for key in list(fields) if key.startswith("tokenizer.")}
+    if name := implied_name(vocabulary):
+        file.writer.add_name(name)
     tensors = list(file.tensors.values())
     return GgufModel(file.writer.arch, fields, tokenizer, tensors, file.saved.checks)
 
@@ -60,6 +62,8 @@ def draft_of(
     file = Draft(_writer(family), model.saved, model.task, context_length)
     if isinstance(family.architecture, Architecture):
         view = gather(config, model.saved, needs_head=model.task == "generate")
+        if model.saved.is_faulty:  # The config's sizes are then not to be computed with.
+            model.saved.finish(config.vocab_size)
         config, canonical = fit_context(*view, context_length)
         place_decoder(file, config, canonical, family.architecture)
     if family.place:

@@ -58,6 +58,10 @@ class Weights:
         self._unfit: dict[str, list[str]] = {}
         self._vocabulary: Vocabulary | None = None
 
+    @property
+    def is_faulty(self) -> bool:
+        return bool(self._missing or self._unfit)
+
     def has(self, name: str) -> bool:
         return name in self._saved_as
 
