@@ -77,7 +77,7 @@ def test_a_fault_is_named(tmp_path, name, edit, message):
         (lambda p: tokenizer(p).update(lowercase=True), "uses 'lowercase'"),
         (lambda p: p.metadata.update(vision={}), "uses 'vision'"),
         (lambda p: model(p).update(activation="mish"), 'activation is "mish"'),
-        (lambda p: model(p)["rope"].update(scaling="longrope"), 'scaling is "longrope"'),
+        (lambda p: model(p)["rope"].update(scaling="ntk"), 'scaling is "ntk"'),
         (lambda p: model(p).update(biases=["moe.router"]), "biases is"),
         (lambda p: model(p).pop("qk_norm"), "lacks 'qk_norm'"),
         (lambda p: tokenizer(p).update(stop_ids=[320]), "stop_ids is"),
