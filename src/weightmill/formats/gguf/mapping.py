@@ -15,6 +15,7 @@ from weightmill.models.decoder.model import Decoder
 from weightmill.models.gguf.draft import Draft
 from weightmill.models.gguf.names import Architecture
 from weightmill.models.gguf.tensors import place_decoder
+from weightmill.models.heads.pooling import add_pooling
 from weightmill.models.reading.context import fit_context
 from weightmill.models.reading.family import Family
 from weightmill.models.reading.registry import FAMILIES, load_family, open_model
@@ -66,6 +67,8 @@ def draft_of(
             model.saved.finish(config.vocab_size)
         config, canonical = fit_context(*view, context_length)
         place_decoder(file, config, canonical, family.architecture)
+        if model.task == "embed":
+            add_pooling(file, "lasttoken")
     if family.place:
         family.place(config, file)
     return file, model.saved.finish(file.tensors["token_embd.weight"].shape[0])

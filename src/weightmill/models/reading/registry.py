@@ -52,7 +52,9 @@ def load_family(model_type: str) -> Family[Any] | Wrapper:
 def family_of(checkpoint: Checkpoint) -> tuple[Family[Any], Mapping[str, Any], Wrapper | None]:
     """The family of the language model, its part of the config, and what wraps it."""
     config = checkpoint.config
-    is_consolidated = not config and "params.json" in checkpoint.companions
+    # Some repositories have a config.json beside weights that are in Mistral's layout alone.
+    has_its_names = not config or "tok_embeddings.weight" in checkpoint.tensors
+    is_consolidated = has_its_names and "params.json" in checkpoint.companions
     outer = _named(checkpoint, {"model_type": CONSOLIDATED} if is_consolidated else config)
     if isinstance(outer, Family):
         return outer, config, None
@@ -147,8 +149,8 @@ def read_decoder(
     family, _, _ = family_of(checkpoint)
     if not family.names:
         raise WrongTarget(
-            f"{checkpoint.label} is a {family.title} model, which this format has no "
-            "operations for."
+            f"{checkpoint.label} is of the {family.title} family, whose computation this format "
+            "cannot express."
         )
     model = open_model(checkpoint, tensors, context_length, task)
     if model.task != "generate":

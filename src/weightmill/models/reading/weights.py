@@ -148,29 +148,36 @@ class Weights:
             self._vocabulary = read_vocabulary(self.checkpoint, rows)
         return self._vocabulary
 
-    def finish(self, rows: int) -> Vocabulary:
-        """Refuse what is missing, unfit or left over, together with the tokenizer's faults."""
-        label, problems = self.checkpoint.label, Problems()
+    def account(self, problems: Problems) -> None:
+        """Record what is missing, unfit or left over, apart from MTP layers."""
+        label = self.checkpoint.label
         self._report_missing(problems)
         for complaint, names in self._unfit.items():
             problems.add(f"{label}: {_listed(names)}: {complaint}")
-        left = [n for n in sorted(self._tensors) if n not in self._used and not self._is_buffer(n)]
-        if spare := [name for name in left if not name.startswith(self.mtp)]:
+        if spare := [name for name in self._left() if not name.startswith(self.mtp)]:
             problems.add(
                 f"{label} holds {_listed(spare)}, which the {self.family.title} model in its "
                 "config.json has no place for. Correct config.json, or remove what the model does "
                 "not use."
             )
+
+    def finish(self, rows: int) -> Vocabulary:
+        """Refuse the faults of the tensors together with those of the tokenizer."""
+        self.account(problems := Problems())
         with problems.gathering():
             self.vocabulary(rows)
         problems.raise_if_any()
         warn_of_absent_mtp(self.checkpoint.config, self.mtp)
+        left = self._left()
         if dropped := [start for start in self.mtp if any(n.startswith(start) for n in left)]:
             warn(
-                f"{label} has MTP layers ({', '.join(dropped)}), which this format cannot hold. "
-                "They are left out; they serve speculative decoding only."
+                f"{self.checkpoint.label} has MTP layers ({', '.join(dropped)}), which this format "
+                "cannot hold. They are left out; they serve speculative decoding only."
             )
         return self.vocabulary(rows)
+
+    def _left(self) -> list[str]:
+        return [n for n in sorted(self._tensors.keys() - self._used) if not self._is_buffer(n)]
 
     def _is_buffer(self, name: str) -> bool:
         return any(name == end or name.endswith(f".{end}") for end in self.family.ignored)
