@@ -130,6 +130,9 @@ ROWS = {
     "glm4_moe without norms, biases or dense layers": variant(
         "glm4_moe", ROUTED | NARROW | {"first_k_dense_replace": 0}
     ),
+    "glm4_moe_lite": variant(
+        "glm4_moe_lite", DEEPSEEK | NARROW | {"mlp_layer_types": ["dense", "dense", "sparse"]}
+    ),
     "gpt_oss": family(
         "gpt_oss",
         GPT_OSS,

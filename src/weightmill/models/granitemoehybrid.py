@@ -109,7 +109,8 @@ def place(config: Config, file: Draft) -> None:
         if mamba and not attends:
             _place_mamba(layer.within("ssm_", "mamba."), mamba, d)
         else:
-            blocks.place_attention(layer, config, adjacent_pairs=True)
+            # Without rotation either order does, and GGUF adapters for a hybrid have the saved one.
+            blocks.place_attention(layer, config, adjacent_pairs=config.rotates or not mamba)
         layer.copy("ffn_norm", "post_attention_layernorm", d)
         _place_feed_forward(layer, config)
     file.copy("output_norm", "norm", d)
