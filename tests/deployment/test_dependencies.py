@@ -9,10 +9,13 @@ import yaml
 from installs import PROJECT, closure
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 from support import ROOT
 
 EXTRAS = PROJECT["optional-dependencies"]
 DECLARED = [*PROJECT["dependencies"], *(text for extra in EXTRAS.values() for text in extra)]
+# transformers holds the lock file back. test_installed.py tries these major versions.
+NEWER_THAN_LOCKED = {"tokenizers": 1}
 GPU_LIBRARY = re.compile(r"(nvidia|cuda)-|triton$")
 
 
@@ -29,14 +32,18 @@ def names(requirements):
     return {canonicalize_name(Requirement(text).name) for text in requirements}
 
 
-def imported_libraries():
-    modules = set()
+def imports():
+    """Each file of the source, with the full name of each thing that it imports."""
     for path in [*(ROOT / "src").rglob("*.py"), *(ROOT / "scripts").glob("*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                modules |= {alias.name.split(".")[0] for alias in node.names}
+                yield from ((path, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
-                modules.add(node.module.split(".")[0])
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def imported_libraries():
+    modules = {name.split(".")[0] for _, name in imports()}
     ours = {"weightmill", *(path.stem for path in (ROOT / "scripts").glob("*.py"))}
     owners = packages_distributions()
     foreign = modules - ours - sys.stdlib_module_names
@@ -61,6 +68,20 @@ def test_the_source_imports_the_declared_libraries_and_no_others():
     declared = names([*PROJECT["dependencies"], *EXTRAS["verify"]])
     # Snakemake's --report needs pygments, and does not ask for it.
     assert imported_libraries() | {"snakemake", "pygments"} == declared
+
+
+def test_users_get_no_major_version_that_has_not_been_tried():
+    for requirement in map(Requirement, [*PROJECT["dependencies"], *EXTRAS["verify"]]):
+        name = canonicalize_name(requirement.name)
+        tried = NEWER_THAN_LOCKED.get(name, Version(locked()[name]).major)
+        assert f"{tried + 1}.0" not in requirement.specifier, requirement
+        assert all(clause.operator != "==" for clause in requirement.specifier), requirement
+
+
+def test_one_module_uses_tokenizers_and_none_a_private_part_of_the_hubs_library():
+    found = list(imports())
+    assert {path.name for path, name in found if name.startswith("tokenizers")} == {"library.py"}
+    assert [name for _, name in found if name.startswith("huggingface_hub") and "._" in name] == []
 
 
 def test_the_conda_environment_has_the_locked_versions():

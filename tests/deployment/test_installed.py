@@ -1,13 +1,15 @@
 """The package, installed outside the checkout with none of its extras."""
 
 import json
+import os
 import sys
+import venv
 import zipfile
 
 import pytest
 import torch
 from installs import copy_project, install, kernels_of
-from support import ROOT, VECTORS, require, run, sha256
+from support import ROOT, VECTORS, build, require, run, sha256, weightmill
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +49,31 @@ def test_a_wheel_builds_and_runs_the_example(installed, tmp_path, example_sha256
     assert kernels_of(installed.with_name("python")) == "c"
     said = run([installed, "run", "output/model.pap", "--prompt", "The", "-n", "8"], cwd=tmp_path)
     assert len(said.text.split()) > 1
+
+
+@pytest.mark.hub
+def test_the_newest_dependencies_give_a_real_model_the_same_bytes(wheel, tmp_path):
+    """As a user installs it: an empty environment, the package index, and no lock file."""
+    venv.create(tmp_path / "venv", symlinks=True)
+    python, program = (tmp_path / "venv/bin" / name for name in ("python", "weightmill"))
+    alone = {"PYTHONPATH": "", "PIP_CONSTRAINT": os.devnull}
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run([*pip, "install", "--no-compile", wheel], env=alone, cwd=tmp_path)
+
+    settings = {"source": "HuggingFaceTB/SmolLM2-135M-Instruct", "dtype": "q8"}
+    targets, config = ["output/model.gguf", "output/model.pap"], map("=".join, settings.items())
+    run([program, "build", *targets, "--config", *config], env=alone, cwd=tmp_path)
+    for target in ("model.gguf", "model.pap"):
+        locked = build(tmp_path / "locked", target, **settings)
+        assert sha256(tmp_path / "output" / target) == sha256(locked)
+
+    arguments = ["run", "output/model.pap", "--prompt", "The capital of France is", "-n", "3"]
+    said = run([program, *arguments], env=alone, cwd=tmp_path).text
+    assert "Paris" in said
+    assert said == weightmill(tmp_path, *arguments).text
+    flags = ["-m", "output/model.gguf", "-p", arguments[3], "-n", "3", "-t", "1", "-c", "256"]
+    flags += ["--temp", "0", "-no-cnv"]
+    assert "Paris" in run([require("llama-completion"), *flags], cwd=tmp_path).text
 
 
 def test_without_torch_a_pickle_gets_the_install_command(installed, tmp_path):

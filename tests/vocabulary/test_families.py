@@ -113,7 +113,7 @@ def test_an_added_word_that_is_also_an_ending_keeps_llama_cpps_tokens_distinct(t
 def test_cased_wordpiece_is_refused_for_gguf_and_any_for_the_other_formats(tmp_path, capsys):
     bert_files(tmp_path, lowercase=False)
     vocabulary, path = vocabulary_in(tmp_path, ROWS), tmp_path / "vocabulary.gguf"
-    with pytest.raises(WrongTarget, match="llama.cpp lowers every text"):
+    with pytest.raises(WrongTarget, match="lowers every text"):
         vocabulary_gguf(path, vocabulary)
     vocabulary_gguf(path, vocabulary, "default")
     assert "capitals, accents" in capsys.readouterr().err
