@@ -33,12 +33,14 @@ def build_with(program, folder, *arguments, check=True):
     return run([program, "build", "-j8", *arguments], cwd=folder, check=check)
 
 
-def test_the_wheel_carries_the_workflow_and_the_example(wheel):
+def test_the_wheel_carries_the_workflow_and_every_file_of_the_package(wheel):
     packed = set(zipfile.ZipFile(wheel).namelist())
     folders = ["rules", "scripts", "config", "envs", "profiles/default", "profiles/slurm"]
     files = [ROOT / "Snakefile", *(file for name in folders for file in (ROOT / name).glob("*.*"))]
     wanted = {f"weightmill/bundled/{file.relative_to(ROOT)}" for file in files}
-    wanted |= {f"weightmill/example/{name}" for name in ("config.json", "model.safetensors")}
+    command = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    tracked = run(command, cwd=ROOT / "src").text.splitlines()
+    wanted |= {name for name in tracked if (ROOT / "src" / name).is_file()}
     assert wanted - packed == set()
     assert {name.split("/")[0].split("-")[0] for name in packed} == {"weightmill"}
 

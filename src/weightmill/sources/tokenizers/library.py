@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class JsonTokenizer:
@@ -11,7 +12,7 @@ class JsonTokenizer:
         from tokenizers import Tokenizer
 
         with _as_value_error():
-            tokenizer = Tokenizer.from_str(text)
+            tokenizer: Any = Tokenizer.from_str(text)
             if hasattr(tokenizer, "compile"):
                 tokenizer.padding = tokenizer.truncation = None
                 tokenizer = tokenizer.compile()
