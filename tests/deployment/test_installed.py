@@ -64,7 +64,7 @@ def test_the_newest_dependencies_give_a_real_model_the_same_bytes(wheel, tmp_pat
 
     settings = {"source": "HuggingFaceTB/SmolLM2-135M-Instruct", "dtype": "q8"}
     targets, config = ["output/model.gguf", "output/model.pap"], map("=".join, settings.items())
-    run([program, "build", *targets, "--config", *config], env=alone, cwd=tmp_path)
+    run([program, "build", "-j2", *targets, "--config", *config], env=alone, cwd=tmp_path)
     for target in ("model.gguf", "model.pap"):
         locked = build(tmp_path / "locked", target, **settings)
         assert sha256(tmp_path / "output" / target) == sha256(locked)
