@@ -133,6 +133,16 @@ def test_what_llama_cpp_cannot_run_is_refused(source_of, name, changes, message)
         write_gguf(source_of(name, **changes))
 
 
+def test_the_yarn_of_published_gpt_oss_is_close_and_warned_of(source_of, capsys):
+    require(llama_cpp.EVALUATE)
+    source = source_of("gpt_oss", rope_parameters=..., max_position_embeddings=131072)
+    path = write_gguf(source)
+    assert "drift from transformers' on long texts" in capsys.readouterr().err
+    assert fields_of(path)["gpt-oss.rope.scaling.yarn_truncate"] is False
+    ours, theirs = logits(ROWS["gpt_oss"], source, path)
+    assert np.median(np.abs(ours - theirs).max(axis=1)) < 0.02 * theirs.std()
+
+
 def mxfp4_and_widened(source_of):
     """gpt-oss with random MXFP4 experts, and the same with those as transformers widens them."""
     packed = source_of("gpt_oss", quantization_config={"quant_method": "mxfp4"})

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from weightmill.errors import warn
 from weightmill.models import llama, mixtral
 from weightmill.models.decoder.model import DecoderConfig, Experts
 from weightmill.models.gguf.blocks import add_header, place_attention, place_zero_bias
@@ -48,7 +49,13 @@ def place(config: DecoderConfig, file: Draft) -> None:
     if every is None:
         file.refuse("these layer_types (it has the window in all layers but every n-th)")
     add_header(file, config)
-    add_rope(file, rope, config.head_dim)
+    add_rope(file, replace(rope, truncate=True), config.head_dim)
+    if not rope.truncate:  # as in every published gpt-oss
+        file.writer.add_bool(f"{file.writer.arch}.rope.scaling.yarn_truncate", False)
+        warn(
+            "The source's YaRN has truncate=false, and llama.cpp build 9222 rounds the ends of "
+            "YaRN's ramp in every gpt-oss file. Its logits drift from transformers' on long texts."
+        )
     add_experts(file, experts)
     # llama.cpp aborts without a window, so a model with none gets one that spans the context.
     longest = max(config.max_seq_len, file.context_length or 0)
