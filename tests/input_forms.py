@@ -6,17 +6,18 @@ from pathlib import Path
 import pytest
 from fp8_models import files_of
 from models import tiny_model
-from support import build, sha256, start
+from support import build, settings_for, sha256
 from whisper_models import tiny_whisper
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.detect import detect, read_output
+from weightmill.formats.inputs import Sources
+from weightmill.formats.offers import describe
 from weightmill.targets import TARGETS
-from weightmill.workflow.check import check_source
 
 PAP, GGUF, WHISPER = "model.pap", "model.gguf", "ggml-model.bin"
 GRAPH, NCNN, TOKENIZER = "model.ncnn.param", "model.ncnn.bin", "model_tokenizer.bin"
-EVERY_TARGET = tuple(TARGETS)
+EVERY_TARGET = (PAP, GGUF, GRAPH, NCNN, TOKENIZER, WHISPER, "bf16", "merged", "experts")
 DECODERS = (PAP, GGUF, GRAPH, NCNN)  # those that read a language model's config and all its tensors
 WITH_TOKENS = (PAP, GGUF, TOKENIZER)
 
@@ -92,7 +93,7 @@ class Mill:
         return folder / "output" / target
 
     def refusal(self, target, source, *, while_encoding=False, **settings):
-        """The message, which must come from the first job and leave the last output alone."""
+        """The message, which must come before any encoding and leave the last output alone."""
         output = self.clean(target)
         before, folder = digests(output), output.parent.parent
         settings = self.settings(target) | settings | {"source": source}
@@ -100,6 +101,7 @@ class Mill:
             if while_encoding:
                 build(folder, target, **settings)
             else:
-                check_source(start(folder, target, **settings))
+                resolved = settings_for(folder, **settings)
+                describe(TARGETS[target], Sources(resolved), resolved)
         assert digests(output) == before
         return str(caught.value)

@@ -65,6 +65,20 @@ def test_a_model_beside_an_adapter_is_its_base(clean, adapter, tmp_path, capsys)
     assert built(source=both / "model.safetensors") == built(source=own)
 
 
+def test_a_trainers_leftovers_are_no_model(clean, adapter, tmp_path):
+    expected = digests(build(tmp_path, PAP, source=adapter))
+    shutil.copyfile(clean / "config.json", adapter / "config.json")
+    for name in ("pytorch_model_fsdp.bin", "value_head.safetensors"):
+        (adapter / name).write_text(name)
+    assert digests(build(tmp_path, PAP, source=adapter)) == expected
+
+
+def test_an_adapter_whose_weights_are_lacking_is_mentioned(clean, adapter, tmp_path, capsys):
+    (adapter / "adapter_model.safetensors").unlink()
+    build(tmp_path, PAP, source=shutil.copytree(clean, adapter, dirs_exist_ok=True))
+    assert "that adapter is not merged" in capsys.readouterr().err
+
+
 def test_on_the_hub_the_named_base_counts_as_in_transformers(hub, clean, adapter, tmp_path, capsys):
     expected = digests(build(tmp_path, PAP, source=adapter))
     own = with_weights(clean, tmp_path / "own", negated(clean))

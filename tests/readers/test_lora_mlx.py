@@ -72,6 +72,22 @@ def test_equals_mlx_lms_fuse(kind, fields, keys, tmp_path):
         np.testing.assert_allclose(value, expected[name], rtol=0, atol=1e-6, err_msg=name)
 
 
+def test_experts_that_mlx_has_stacked(tmp_path):
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+
+    base = tmp_path / "base"
+    tiny_model("mixtral", base)
+    mx.eval(state := dict(tree_flatten(loaded(base).parameters())))
+    mx.save_safetensors(str(base / "model.safetensors"), state)
+    expected = train(base, tmp_path / "adapters")
+    sources = Sources(settings_for(tmp_path, source=tmp_path / "adapters"))
+    ours = sources.weights(sources.source)
+    assert ours.keys() == expected.keys()
+    for name, tensor in ours.items():
+        np.testing.assert_allclose(tensor.load(), expected[name], rtol=0, atol=1e-6, err_msg=name)
+
+
 def test_one_of_its_files_can_be_named_and_its_variants_are_refused(tmp_path):
     base, adapter = tmp_path / "base", tmp_path / "adapters"
     tiny_model("llama", base)

@@ -5,10 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from weightmill.errors import WeightmillError
+from weightmill.errors import WeightmillError, warn
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
 from weightmill.sources.checkpoints.fp8 import AlreadyQuantized, widen
+from weightmill.sources.checkpoints.names import ADAPTER_CONFIG, adapter_weights
 from weightmill.sources.checkpoints.open import open_checkpoint, with_file
 from weightmill.sources.hub.records import doubt
 from weightmill.sources.lora.adapter import adapted, merge
@@ -31,6 +32,11 @@ class Sources:
     @cached_property
     def source(self) -> Checkpoint:
         base = self._open("source", *self._base)
+        if ADAPTER_CONFIG in base.listing and adapter_weights(base.listing) is None:
+            warn(
+                f"{base.label} has {ADAPTER_CONFIG} and no adapter_model.safetensors, so that "
+                "adapter is not merged. If it should be, download or copy its weights too."
+            )
         return base if self.adapter is None or base.pap else adapted(base, self.adapter)
 
     def subset(self, wanted: Wanted) -> Checkpoint:

@@ -183,7 +183,8 @@ def _other_files(quantized: Checkpoint, tensors: Collection[str]) -> Iterator[St
     if (quantized.folder / OPTIONAL).is_dir():
         names.remove(OPTIONAL)
         names.update(f"{OPTIONAL}/{name}" for name in os.listdir(quantized.folder / OPTIONAL))
-    for name in sorted(names - {*quantized.shards, *quantized.companions, "SHA256SUMS"}):
+    copied = {name.partition("/")[0] for name in quantized.companions}
+    for name in sorted(names - {*quantized.shards, *copied, "SHA256SUMS"}):
         path = quantized.folder / name
         if path.name.startswith(".") or is_pickle(name) or name.endswith(INDEX_SUFFIX):
             continue

@@ -118,6 +118,8 @@ def _open_local(source: str, wanted: Wanted | None, as_base: bool) -> Checkpoint
         weights = None if known.SPLIT_META in place.names else _find_weights(place, as_base)
     checkpoint = _read(place, weights, wanted)
     looked_at = [*checkpoint.companions.values(), *(folder / name for name in checkpoint.shards)]
+    # The card may decide what a model is for, as with a reranker.
+    looked_at += [folder / known.CARD] if known.CARD in place.names else []
     folders = sorted({folder, *(path.parent for path in looked_at)})
     return replace(checkpoint, watched=(*folders, *looked_at))
 

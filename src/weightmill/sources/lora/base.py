@@ -9,14 +9,16 @@ from weightmill.sources.checkpoints.folder import list_folder
 from weightmill.sources.checkpoints.names import (
     ADAPTER_CONFIG,
     CONFIG,
+    INDEX_SUFFIX,
     WEIGHTS_KEY,
     adapter_weights,
     is_adapter_file,
-    model_weights,
 )
 from weightmill.sources.hub.client import is_hub_id
 from weightmill.sources.hub.listing import resolve
 from weightmill.sources.lora.config import read_fields
+
+_MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def is_adapter(source: str, *, revision: str, pins: Path) -> bool:
@@ -62,6 +64,7 @@ def base_of(adapter: Checkpoint) -> tuple[str, str]:
 
 
 def _has_model_beside(adapter: Checkpoint) -> bool:
-    if CONFIG not in adapter.listing:
-        return False
-    return WEIGHTS_KEY in adapter.config or bool(model_weights(adapter.listing, adapter.label))
+    """Under a name that transformers loads. Trainers leave other weight files beside adapters."""
+    names = adapter.listing
+    is_named = any(name.removesuffix(INDEX_SUFFIX) in _MODEL_FILES for name in names)
+    return CONFIG in names and (is_named or WEIGHTS_KEY in adapter.config)

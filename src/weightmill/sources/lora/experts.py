@@ -97,20 +97,23 @@ def merge_switched(
     block, _, projection = factors.module.rpartition(".switch_mlp.")
     parameter = "down_proj" if projection == "down_proj" else "gate_up_proj"
     experts = _layer(tensors, names, f"{block}.experts").get(parameter)
+    is_half = parameter == "gate_up_proj"
+    if stacked := names.find(f"{factors.module}.weight"):  # a base that MLX saved
+        experts, is_half = _alike(stacked, _unstacked(tensors[stacked])), False
     a, b, rank = factors.a, factors.b, lora.rank
     count, height = b.shape[:2]
     if (
         experts is None
         or projection not in ("gate_proj", "up_proj", "down_proj")
         or (count, b.cols, a.rows) != (len(experts.matrices), rank, count * rank)
-        or experts.shape != (height * (1 if parameter == "down_proj" else 2), a.cols)
+        or experts.shape != (height * (2 if is_half else 1), a.cols)
     ):
         raise _misfit(factors, lora)
     nothing = constant(b.name, np.zeros((height, rank), NUMPY[b.dtype]))
     products = []
     for e in range(count):
         left = slice_rows(b, e * height, (e + 1) * height)
-        if parameter != "down_proj":
+        if is_half:
             left = concatenate([left, nothing] if projection == "gate_proj" else [nothing, left])
         products.append((left, slice_rows(a, e * rank, (e + 1) * rank)))
     return experts.plus(products, lora.scale_of(factors.module))
@@ -159,14 +162,20 @@ def _layer(tensors: Mapping[str, Tensor], names: BaseNames, module: str) -> dict
             f"The adapter changes experts that the source holds as MXFP4, such as {packed}. Use a "
             "source that transformers saved after loading it with Mxfp4Config(dequantize=True)."
         )
-    layer = {}
-    for parameter in _PARAMETERS:
-        stacked, matrices = _stored(tensors, names, module, parameter)
-        shapes = {(sum(m.rows for m in expert), m.cols) for expert in matrices for m in expert}
-        sound = all(m.dtype in FLOATS and len(m.shape) == 2 for each in matrices for m in each)
-        if sound and len(shapes) == 1:
-            layer[parameter] = _Experts(stacked, matrices, shapes.pop())
-    return layer
+    layer = {name: _alike(*_stored(tensors, names, module, name)) for name in _PARAMETERS}
+    return {name: experts for name, experts in layer.items() if experts}
+
+
+def _alike(stacked: str | None, matrices: list[list[Tensor]]) -> _Experts | None:
+    """None unless there are experts, all of floats and of one shape."""
+    shapes = {(sum(m.rows for m in expert), m.cols) for expert in matrices for m in expert}
+    sound = all(m.dtype in FLOATS and len(m.shape) == 2 for each in matrices for m in each)
+    return _Experts(stacked, matrices, shapes.pop()) if sound and len(shapes) == 1 else None
+
+
+def _unstacked(tensor: Tensor) -> list[list[Tensor]]:
+    count, rows = tensor.shape[:2] if len(tensor.shape) == 3 else (0, 0)
+    return [[slice_rows(tensor, e * rows, (e + 1) * rows)] for e in range(count)]
 
 
 def _stored(
@@ -176,8 +185,7 @@ def _stored(
     block = module.removesuffix(".experts")
     fused = names.find(f"{module}.{parameter}") or names.find(f"{block}.{granite}.weight")
     if fused and len(tensors[fused].shape) == 3:
-        count, rows, _ = tensors[fused].shape
-        return fused, [[slice_rows(tensors[fused], e * rows, (e + 1) * rows)] for e in range(count)]
+        return fused, _unstacked(tensors[fused])
     experts: list[list[Tensor]] = []
     for spelling in spellings:
         while True:

@@ -10,6 +10,7 @@ from weightmill.sources.lora.tensors import AdapterTensors
 from weightmill.tensors.recipes.tensor import Tensor
 
 _TASK_HEADS = ("score.", "classifier.", "pre_classifier.", "classification_head.", "qa_outputs.")
+_INNER = re.compile(r"\.dense\.|^pre_classifier\.")  # the first layer of a head that has two
 # The heads that predict tokens, of decoders and of masked language models.
 _TOKEN_HEAD = re.compile(r"(lm_head|cls)\..*|decoder\.(weight|bias)")
 
@@ -20,12 +21,8 @@ def task_head(lora: LoraConfig, parts: AdapterTensors) -> dict[str, Tensor]:
 
 def with_task_head(tensors: Mapping[str, Tensor], head: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The base's body under the adapter's head."""
-    replaced = tuple({name.partition(".")[0] + "." for name in head})
-    return {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not (name.startswith(replaced) or _TOKEN_HEAD.fullmatch(bare(name)))
-    } | dict(head)
+    body = {name: held for name, held in tensors.items() if not _TOKEN_HEAD.fullmatch(bare(name))}
+    return body | dict(head)
 
 
 def task_config(
@@ -37,10 +34,10 @@ def task_config(
         case [str(name), *_]:
             stem = re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", name)
             fields["architectures"] = [f"{stem}For{lora.task}"]
-    # Where the head has two layers, the first is as wide as the model.
-    count = min(tensor.shape[0] for tensor in head.values() if tensor.shape)
+    outputs = [t.shape[0] for name, t in head.items() if t.shape and not _INNER.search(name)]
     labels = config.get("id2label")
-    if not isinstance(labels, Mapping) or len(labels) != count:
+    declared = len(labels) if isinstance(labels, Mapping) else config.get("num_labels", 2)
+    if outputs and (count := outputs[0]) != declared:
         fields["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
         fields["label2id"] = {f"LABEL_{number}": number for number in range(count)}
         fields |= {"num_labels": count} if "num_labels" in config else {}

@@ -10,7 +10,10 @@ from collections.abc import Iterable
 EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "shared", "decoder.embed_tokens")
 ENCODER_EMBEDDINGS = ("embeddings.word_embeddings", "embeddings.tok_embeddings")
 
-_WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|gpt_neox|(ro)?berta?)\.)+")
+_WRAPPERS = re.compile(
+    r"^(0\.(?=(auto_)?model\.))?"  # the first module of a sentence-transformers model
+    r"(((auto_|language_|text_)?model|transformer|gpt_neox|bert|roberta)\.)+"
+)
 _RENAMED = (
     (".block_sparse_moe.", ".mlp."),
     (".router.layer.", ".router."),
