@@ -147,8 +147,7 @@ def test_rotary_scaling_is_carried(mill, tmp_path, target, kind):
 
 
 @for_targets(DECODERS)
-@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
-def test_other_rotary_scaling_is_refused(mill, tmp_path, target, kind):
-    source, rope = mill.copy_for(target, tmp_path), {"rope_type": kind, "factor": 2.0}
+def test_an_unknown_rotary_scaling_is_refused(mill, tmp_path, target):
+    source, rope = mill.copy_for(target, tmp_path), {"rope_type": "spiral", "factor": 2.0}
     edit_json(source / "config.json", lambda config: config["rope_parameters"].update(rope))
-    assert kind in mill.refusal(target, source)
+    assert "spiral" in mill.refusal(target, source)

@@ -268,8 +268,8 @@ def test_a_shard_and_the_tokenizer_are_reported_together(mill, sharded, target):
 @for_targets(DECODERS)
 def test_a_shard_the_config_and_the_tokenizer_are_reported_together(mill, sharded, target):
     (sharded / SHARDS[2]).unlink()
-    wrong = {"hidden_act": "squared_relu", "rope_scaling": {"type": "longrope", "factor": 4}}
+    wrong = {"hidden_act": "squared_relu", "rope_scaling": {"type": "spiral", "factor": 4}}
     edit_json(sharded / "config.json", lambda config: config.update(wrong))
     add_a_token_beyond_the_rows(sharded)
     message = mill.refusal(target, sharded)
-    assert_names(message, SHARDS[2], "squared_relu", "longrope", "<|im_start|>")
+    assert_names(message, SHARDS[2], "squared_relu", "spiral", "<|im_start|>")
