@@ -6,7 +6,7 @@ import fp8_models as fp8
 import pytest
 import torch
 from checkpoint_forms import weights_of, with_weights
-from input_forms import GGUF, GRAPH, PAP, TOKENIZER, digests, for_targets
+from input_forms import GRAPH, PAP, TOKENIZER, digests, for_targets
 from mock_hub import serving
 from support import build, weightmill
 
@@ -31,14 +31,13 @@ def test_the_same_bytes_the_fewest_files_and_no_request_again(mill, hub, tmp_pat
     for name in ("pytorch_model.bin", "flax_model.msgpack", "README.md"):
         (source / name).write_text(name)
     commit = hub.publish(REPO, source)
-    # A GGUF file is named after a hub id, and reads the model's card.
+    # A GGUF file is named after a hub id.
     expected = digests(mill.build(tmp_path / "local", target, source, model_name="tiny"))
     output = mill.build(tmp_path, target, REPO)
     assert digests(output) == expected
     assert commit in output.with_name(f"{target}.provenance.json").read_text()
     weights = [] if target in (GRAPH, TOKENIZER) else [WEIGHTS]
-    card = ["README.md"] if target == GGUF else []
-    assert [name for name in hub.downloads if not name.endswith(".json")] == card + weights
+    assert [name for name in hub.downloads if not name.endswith(".json")] == weights
 
     hub.requests.clear()
     shutil.rmtree(output.parent)
