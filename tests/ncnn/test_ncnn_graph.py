@@ -175,13 +175,13 @@ def test_what_the_ops_cannot_express_is_named(tmp_path, target, family, config, 
         ncnn_weights.layout(sources(tmp_path, source).decoder())
 
 
-def test_a_tied_model_with_another_output_matrix_is_refused(tmp_path):
+def test_a_tied_model_with_another_output_matrix_keeps_both(tmp_path):
     source = shutil.copytree(GQA, tmp_path / "source", copy_function=shutil.copyfile)
     tensors = load_file(source / "model.safetensors")
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + 1
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
     save_file(tensors, source / "model.safetensors")
-    with pytest.raises(WeightmillError, match=r"lm_head\.weight"):
-        build(tmp_path, "model.ncnn.bin", source=source)
+    runner = GraphRunner(graph(tmp_path, source))
+    assert np.abs(runner.feed(IDS[:24]) - reference_logits(source, IDS[:24])).max() < 1e-3
 
 
 def test_a_context_within_the_window_converts(tmp_path):
