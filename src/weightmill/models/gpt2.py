@@ -35,7 +35,7 @@ NAMES: Names = {
 
 
 def read_config(fields: Fields) -> DecoderConfig:
-    fields.known("n_ctx", "reorder_and_upcast_attn")
+    fields.known("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn")
     for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
         if fields.flag(key):
             fields.unsupported(f"{key} is not supported. Plain GPT-2 attention is.")

@@ -17,6 +17,7 @@ _HARMLESS = re.compile(
     # Read with the weights or with the tokenizer
     | quantization_config | quantization | compression_config | transformers_weights
     | .*_token_(id|ids|index) | tokenizer_class | tokenizer_padding_side
+    | model_max_length | max_sequence_length
     # Training
     | .*(dropout|pdrop|layerdrop).* | initializer_(range|factor) | init_std
     | gradient_checkpointing | pretraining_tp | ep_size | .*aux_loss.* | seq_aux | .*z_loss.*
