@@ -100,7 +100,7 @@ def test_names(source):
     local = settings_for(source.parent, source=source)
     assert model_name(local) is None
     assert model_name(replace(local, source="acme/Base-1B")) == "Base-1B"
-    assert model_name(replace(local, source="acme/Base-1B", model_name="")) is None
+    assert model_name(replace(local, source="acme/Base-1B", model_name="none")) is None
 
 
 def test_the_recipes_are_those_of_model_gguf_whole_or_split(source):

@@ -19,7 +19,7 @@ _PHI3_TOKENS = {"</s>", "<unk>", "<s>", "<|endoftext|>"}
 def model_name(settings: Settings) -> str | None:
     """Never a local folder's name, which would make the bytes depend on where the source lies."""
     if settings.model_name is not None or os.path.isabs(settings.source):
-        return settings.model_name or None
+        return None if settings.model_name in ("", "none") else settings.model_name
     return settings.source.rpartition("/")[2]
 
 
