@@ -10,6 +10,7 @@ from typing import Any
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.contents import Contents, Weight
 from weightmill.formats.gguf.mapping import drafted
+from weightmill.formats.gguf.projector import drafted_projector
 from weightmill.formats.gguf.read import weights_of
 from weightmill.formats.inputs import Sources
 from weightmill.formats.ncnn.tokenizer import embedding_rows
@@ -120,6 +121,8 @@ def _as_gguf(
     sources: Sources, fields: Mapping[str, Any]
 ) -> tuple[Mapping[str, Tensor], tuple[bytes, ...]]:
     """What a lossless build would hold, for the task of the file that has these fields."""
+    if fields.get("general.architecture") == "clip":
+        return weights_of(drafted_projector(sources)), ()
     pooling = fields.get(f"{fields.get('general.architecture')}.pooling_type")
     task = "rerank" if pooling == RANK else "embed" if pooling else None
     file, vocabulary = drafted(sources, replace(sources.settings, task=task))

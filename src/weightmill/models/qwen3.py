@@ -1,10 +1,12 @@
-"""Qwen3: Qwen2 with normed queries and keys in place of their biases."""
+"""Qwen3: Qwen2 with normed queries and keys in place of their biases, which may also rerank."""
 
 from dataclasses import replace
 
 from weightmill.models import llama, qwen2
 from weightmill.models.decoder.model import DecoderConfig
+from weightmill.models.gguf.draft import Draft
 from weightmill.models.gguf.names import Architecture
+from weightmill.models.heads.ranking import add_choice
 from weightmill.models.reading.family import Family, Names
 from weightmill.models.reading.fields import Fields
 
@@ -27,5 +29,21 @@ def read_config(fields: Fields) -> DecoderConfig:
     )
 
 
+def place(config: DecoderConfig, file: Draft) -> None:
+    if file.task == "rerank":
+        add_choice(file, config.d_model)
+    elif file.task == "embed":
+        file.saved.ignore("score.")
+
+
 ARCHITECTURE = Architecture("qwen3")
-FAMILY = Family("Qwen3", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE)
+FAMILY = Family(
+    "Qwen3",
+    read_config,
+    DEFAULTS,
+    NAMES,
+    architecture=ARCHITECTURE,
+    place=place,
+    harmless=("sentence_transformers",),
+    tasks=("generate", "embed", "rerank"),
+)

@@ -44,7 +44,9 @@ def nested(
         if not isinstance(text, Mapping):
             raise WeightmillError(f"config.json of {checkpoint.label}: text_config is no object.")
         # The head belongs to the outer model, so the outer config has the first word on it.
-        tie = outer.get("tie_word_embeddings", text.get("tie_word_embeddings", tied))
+        # Mistral Small 3.1 says nothing, and has a head of its own although the default is tied.
+        usual = tied and not any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
+        tie = outer.get("tie_word_embeddings", text.get("tie_word_embeddings", usual))
         causal = {"is_causal": outer["is_causal"]} if "is_causal" in outer else {}
         return {"model_type": text_type, **causal, **text, "tie_word_embeddings": tie}
 
