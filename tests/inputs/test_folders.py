@@ -176,13 +176,15 @@ def test_a_module_cannot_lie_outside_the_checkpoint(sentence, tmp_path):
 def test_mistrals_files_go_with_its_own_weights(clean, tmp_path, shards):
     source = without_weights(clean, tmp_path / "source")
     state = {"output.weight": torch.ones(4, 2).to(torch.float8_e4m3fn)}
-    state |= {"output.qscale_weight": torch.tensor(0.5), "norm.weight": torch.ones(2)}
+    state |= {"output.qscale_weight": torch.full((2, 2), 0.5), "norm.weight": torch.ones(2)}
     if shards == 1:
         save_file(state, source / "consolidated.safetensors")
     else:
         names = [f"consolidated-0000{n}-of-00002.safetensors" for n in (1, 2)]
         save_shards(state, source, names, "consolidated.safetensors.index.json")
-    (source / "params.json").write_text('{"dim": 2, "quantization": {"qformat_weight": "fp8"}}')
+    (source / "params.json").write_text(
+        json.dumps({"dim": 2, "quantization_config": {"weight_block_size": [2, 1]}})
+    )
     (source / "tokenizer.model.v3").write_bytes(b"pieces")
     output = build(tmp_path, "bf16", source=source)
     assert (weights_of(output)["output.weight"] == 0.5).all()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from weightmill.errors import WeightmillError, warn
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
-from weightmill.sources.checkpoints.fp8 import AlreadyQuantized, widen
+from weightmill.sources.checkpoints.fp8 import AlreadyQuantized, quantization_holder, widen
 from weightmill.sources.checkpoints.names import ADAPTER_CONFIG, adapter_weights
 from weightmill.sources.checkpoints.open import open_checkpoint, with_file
 from weightmill.sources.hub.records import doubt
@@ -85,7 +85,7 @@ class Sources:
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """The tensors that the model computes with: FP8 widened, and the adapter merged."""
         try:
-            tensors = widen(checkpoint.tensors, checkpoint.config)
+            tensors = widen(checkpoint.tensors, quantization_holder(checkpoint))
         except AlreadyQuantized as refusal:
             if self.adapter is None:
                 raise

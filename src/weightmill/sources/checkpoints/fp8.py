@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from weightmill.dtypes import FLOATS, FP8
 from weightmill.errors import Problems, WeightmillError, WrongTarget
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.checkpoints.names import PARAMS
 from weightmill.tensors.recipes.fp8 import Widened
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import reshape
@@ -92,6 +95,18 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
             problems.add(complaint)
     problems.raise_if_any()
     return result
+
+
+def quantization_holder(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """The config to widen by. Mistral's own layout declares its quantisation in params.json."""
+    params = checkpoint.companions.get(PARAMS)
+    if (
+        params
+        and not quantization(checkpoint.config)
+        and (scheme := quantization(read_json(params)))
+    ):
+        return {**checkpoint.config, CONFIG_KEYS[0]: scheme}
+    return checkpoint.config
 
 
 def has_mxfp4(config: Mapping[str, Any]) -> bool:
