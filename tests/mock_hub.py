@@ -142,6 +142,7 @@ def serving(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf-home" / "hub"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr("weightmill.sources.hub.errors.PAUSES", (0.01,) * 4)

@@ -102,7 +102,13 @@ def test_a_bad_file_in_the_cache_is_replaced(hub, source, assert_builds, name, l
     assert hub.downloads == [name]
 
 
-def test_a_file_is_hashed_once_until_it_changes(hub, source, assert_builds, monkeypatch):
+@pytest.mark.parametrize("takes_notes", [True, False])
+def test_a_file_is_hashed_once_until_it_changes(
+    hub, source, assert_builds, monkeypatch, takes_notes
+):
+    if not takes_notes:  # as a read-only cache, but for root too
+        downloaded_by_another(hub, source)
+        (hub_cache() / "models--acme--tiny/weightmill").touch()
     assert_builds()
     hashed, has_hash = [], client._has_hash
     monkeypatch.setattr(client, "_has_hash", lambda p, h: hashed.append(p.name) or has_hash(p, h))

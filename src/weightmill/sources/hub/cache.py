@@ -14,17 +14,19 @@ from weightmill.store.cache import Cache
 from weightmill.store.digests import digest_of
 
 
-def _folder(default: str, *variables: str) -> Path:
-    """By huggingface_hub's documented variables, without the cost of importing it."""
-    user_cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    home = os.environ.get("HF_HOME", os.path.join(user_cache, "huggingface"))
-    named = (os.environ[name] for name in variables if name in os.environ)
-    folder = next(named, os.path.join(home, default))
-    return Path(os.path.expandvars(os.path.expanduser(folder))).absolute()
-
-
 def hub_cache() -> Path:
-    return _folder("hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+    """huggingface_hub's cache, by its documented variables, without the cost of importing it."""
+    home = os.environ.get("HF_HOME", str(_user_cache() / "huggingface"))
+    cache = os.environ.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub"))
+    return _expanded(os.environ.get("HF_HUB_CACHE", cache))
+
+
+def _user_cache() -> Path:
+    return _expanded(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+
+
+def _expanded(path: str) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(path))).absolute()
 
 
 def repo_folder(repo: str) -> str:
@@ -41,7 +43,7 @@ def snapshot(origin: HubOrigin) -> Path:
 class Note:
     """A record that every project shares, and that goes when the model leaves the hub's cache.
 
-    Where that cache is read-only, it is kept in huggingface_hub's folder for libraries' assets.
+    Where that cache is read-only, it is kept in the user's own.
     """
 
     repo: str
@@ -49,10 +51,9 @@ class Note:
 
     @property
     def paths(self) -> tuple[Path, Path]:
-        assets = _folder("assets", "HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE")
         name = f"{self.subject[0]}-{digest_of(*self.subject)[:32]}"
-        model = repo_folder(self.repo)
-        return hub_cache() / model / "weightmill" / name, assets / "weightmill" / model / name
+        model, own = repo_folder(self.repo), _user_cache() / "weightmill"
+        return hub_cache() / model / "weightmill" / name, own / model / name
 
     def read(self) -> Any:
         return next(filter(None, map(read_record, reversed(self.paths))), None)
@@ -62,9 +63,11 @@ class Note:
         try:
             try:
                 write_record(shared, value, _made(shared).file_mode)
-                own.unlink(missing_ok=True)
             except OSError:
                 write_record(own, value, _made(own).file_mode)
+            else:
+                if os.path.exists(own):
+                    own.unlink(missing_ok=True)
         except OSError as error:
             raise WeightmillError(
                 f"{shared.parent} cannot be written: {error.strerror}. Make room, or set HF_HOME "

@@ -63,8 +63,9 @@ def ask_hub(repo: str, revision: str) -> Pin:
         }
 
     commit, hashes = requesting(ask, repo, revision)
-    Note(repo, ("listing", commit)).write(hashes)
-    Note(repo, ("revision", revision)).write(commit)
+    with suppress(WeightmillError):  # where nothing can be written, the ETags must do
+        Note(repo, ("listing", commit)).write(hashes)
+        Note(repo, ("revision", revision)).write(commit)
     return Pin(commit, tuple(sorted(hashes)))
 
 
