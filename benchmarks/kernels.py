@@ -1,6 +1,7 @@
-"""The kernels on one core, against their twins, torch and MLX."""
+"""The kernels on one core, against their twins, ggml, torch and MLX."""
 
 import os
+import shutil
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from benchmarks.bench import Bench
 from benchmarks.rows import Row
+from tests.ggml_library import ggml_quantize
 from weightmill.dtypes import NUMPY, Array
 from weightmill.tensors.kernels.affine import quantize_affine
 from weightmill.tensors.kernels.backend import twin_reason
@@ -21,12 +23,18 @@ from weightmill.tensors.kernels.fp8 import widen_fp8
 from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
 from weightmill.tensors.kernels.lora import add_low_rank
 from weightmill.tensors.kernels.q8 import dequantize_q8, quantize_q8
+from weightmill.tensors.kernels.quants import quantize
 from weightmill.tensors.kernels.transpose import transpose
 
 # A band of 128 rows is one of the engine's chunks, and one row of FP8 blocks.
 COLUMNS, BLOCK, RANK = 4096, 128, 16
 UNIT = "ps a value"
 FP8, AFFINE = "FP8 to BF16", "BF16 to 4-bit affine"
+# The encodings that search for their scales: always, and only with an importance matrix.
+SEARCHING = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
+SEARCHING_WITH_MATRIX = ("q4_0", "q4_1", "q5_0", "q5_1")
+# Bits in a vector: their name, and the target for q4_k and q5_k. That of the others is 4.
+VECTORS = {512: ("AVX-512", 12), 256: ("AVX2", 7), 128: ("128-bit vectors", None)}
 
 
 def _time(kernel: Callable[[Any], object], inputs: Sequence[Any], rows: int, repeats: int) -> float:
@@ -45,7 +53,7 @@ def _bands(matrix: Array) -> list[Array]:
 
 
 def kernels(bench: Bench) -> list[Row]:
-    """Each C kernel against its twin, FP8 against torch, and affine against MLX."""
+    """Each C kernel against its twin, or against ggml, torch or MLX."""
     if reason := twin_reason():
         raise SystemExit(f"There are no C kernels to measure. {reason}")
     rows = BLOCK if bench.small else COLUMNS
@@ -81,7 +89,35 @@ def kernels(bench: Bench) -> list[Row]:
     return [
         Row(f"Kernel: {name}", ours[name], theirs, peer, UNIT, faster_by=target)
         for name, peer, theirs, target in peers
-    ]
+    ] + _against_ggml(bands[0][:8] if bench.small else bands[0], bench.repeats)
+
+
+def _against_ggml(band: Array, repeats: int) -> list[Row]:
+    """The searching encoders on one chunk, which ggml gets already widened to F32."""
+    program = shutil.which("llama-quantize")
+    if program is None:
+        print("  not run: ggml's encoders, which need llama-quantize on PATH")
+        return []
+    limit_vectors = import_module("weightmill.tensors.kernels._native").limit_vectors
+    widths = [bits for bits in (512, 256) if limit_vectors(bits) == bits] or [128]
+    importance = np.random.default_rng(0).lognormal(0, 1, COLUMNS).astype(np.float32)
+    cases: list[tuple[str, Array | None]] = [(encoding, None) for encoding in SEARCHING]
+    cases += [(encoding, importance) for encoding in (*SEARCHING, *SEARCHING_WITH_MATRIX)]
+    clock, rows = partial(_time, rows=len(band), repeats=repeats), []
+    for encoding, weights in cases:
+        ours = partial(quantize, encoding=encoding, importance=weights)
+        ggml = partial(ggml_quantize, program, encoding=encoding, importance=weights)
+        theirs, expected = clock(ggml, [band.astype(np.float32)]), ggml(band)
+        for bits in widths:
+            limit_vectors(bits)
+            vectors, headline = VECTORS[bits]
+            name = f"Kernel: {encoding}{'' if weights is None else ' with a matrix'}, {vectors}"
+            if not np.array_equal(ours(band), expected):
+                print(f"  {name}: this build of ggml gives other bytes")
+            target = headline if headline and encoding in ("q4_k", "q5_k") else 4
+            rows.append(Row(name, clock(ours, [band]), theirs, "ggml", UNIT, faster_by=target))
+    limit_vectors(widths[0])
+    return rows
 
 
 def _torch_fp8(codes: Array, scales: Array) -> tuple[Callable[[Any], object], list[Any]]:

@@ -1,4 +1,4 @@
-"""ggml's own encoders, from the library that llama-quantize uses."""
+"""ggml's own encoders, from the library of llama-quantize. The benchmarks time them too."""
 
 import ctypes
 from functools import cache
@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from weightmill.dtypes import Array
+
 
 @cache
-def _library(program):
+def _library(program: str) -> ctypes.CDLL:
     folder = Path(program).resolve().parent
     found = [*folder.parent.glob("lib*/libggml-base.*"), *folder.glob("libggml-base.*")]
     library = ctypes.CDLL(str(found[0]))
@@ -21,15 +23,17 @@ def _library(program):
     return library
 
 
-def ggml_quantize(program, matrix, encoding, importance=None):
+def ggml_quantize(
+    program: str, matrix: Array, encoding: str, importance: Array | None = None
+) -> Array:
     """A row of bytes for each row. `program` is the path of llama-quantize."""
     kind = GGMLQuantizationType[encoding.upper()]
     values, nbytes = GGML_QUANT_SIZES[kind]
-    matrix = np.require(matrix, np.float32, "CA")
+    matrix = np.require(matrix, np.float32, ["C", "A"])
     rows, columns = matrix.shape
     out = np.empty((rows, columns // values * nbytes), np.uint8)
     if importance is not None:
-        importance = np.require(importance, np.float32, "CA")
+        importance = np.require(importance, np.float32, ["C", "A"])
     weights = None if importance is None else importance.ctypes.data
     written = _library(program).ggml_quantize_chunk(
         kind, matrix.ctypes.data, out.ctypes.data, 0, rows, columns, weights
@@ -38,7 +42,7 @@ def ggml_quantize(program, matrix, encoding, importance=None):
     return out
 
 
-def ggml_accepts(program, blocks, encoding):
+def ggml_accepts(program: str, blocks: Array, encoding: str) -> bool:
     """Whether llama-quantize would write these blocks. It refuses a scale that is not finite."""
     kind = GGMLQuantizationType[encoding.upper()]
-    return _library(program).ggml_validate_row_data(kind, blocks.ctypes.data, blocks.size)
+    return bool(_library(program).ggml_validate_row_data(kind, blocks.ctypes.data, blocks.size))

@@ -43,6 +43,7 @@ IMPORTANCES = {
     "measured": lambda rng, count: rng.lognormal(0, 2, count),
     "zeros": lambda rng, count: np.zeros(count),
     "sparse": lambda rng, count: rng.random(count) * (rng.random(count) < 0.07),
+    "one a group": lambda rng, count: rng.random(count) * (np.arange(count) % 32 == 5),
     "dead groups": lambda rng, count: rng.integers(0, 2, count // 32).repeat(32),
     "uneven": lambda rng, count: 10.0 ** rng.uniform(-12, 6, count),
     "tiny": lambda rng, count: rng.random(count) * 10.0 ** rng.uniform(-44, -15),

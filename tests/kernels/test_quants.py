@@ -9,7 +9,7 @@ from ggml_library import ggml_accepts, ggml_quantize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import FLOATS, assert_all_give, misaligned, needs_c, seeded, sound
-from quant_cases import IMPORTANCES, hard_matrix, importance_for
+from quant_cases import IMPORTANCES, VALUES, hard_matrix, importance_for
 from support import require
 
 from weightmill.dtypes import NUMPY
@@ -64,6 +64,17 @@ def test_any_shape_type_and_alignment_equals_ggml(program, encoding, seed, block
     if importance is not None:
         importance = misaligned(importance, seed % 5)
     assert_as_ggml(program, misaligned(matrix, seed % 7), encoding, importance)
+
+
+@pytest.mark.parametrize("encoding", ["q2_k", "q4_k", "q5_k", "q4_1"])
+@pytest.mark.parametrize(
+    ("values", "style"),
+    [("heavy tails", "one a group"), ("negative", "sparse"), ("sparse", "uneven")],
+)
+def test_searches_that_go_astray_equal_ggml(program, encoding, values, style):
+    """About one block in a hundred gets a negative scale, or a code too large to round."""
+    matrix = VALUES[values](np.random.default_rng(0), 1 << 19).astype(np.float32).reshape(-1, 2048)
+    assert_as_ggml(program, matrix, encoding, importance_for(style, 0, 2048))
 
 
 @pytest.mark.parametrize("encoding", ["q4_0", "q5_1", "iq4_nl"])
