@@ -164,6 +164,8 @@ def test_the_file_that_tokenizers_1_saves_is_read_and_a_later_one_refused(tmp_pa
     edit_json(path, _as_version_2)
     assert repr(vocabulary_in(tmp_path)) == repr(clean)
     assert Codec(clean).encode("the mill") == tokenizer.encode("the mill").ids
+    edit_json(path, lambda document: document.update(role_to_token={"eos_token": end}))
+    assert vocabulary_in(tmp_path).stop_ids == (0,)
     edit_json(path, lambda document: document.update(version="3.0"))
     with pytest.raises(WeightmillError, match=r"version is '3\.0'"):
         vocabulary_in(tmp_path)

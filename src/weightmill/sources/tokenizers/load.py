@@ -18,7 +18,7 @@ from weightmill.sources.tokenizers.merges import read_with_lazy_merges
 from weightmill.sources.tokenizers.pieces import from_fairseq, from_sentencepiece, piece_scores
 from weightmill.sources.tokenizers.plain_files import from_vocab_and_merges, from_vocab_txt
 from weightmill.sources.tokenizers.tekken import from_tekken
-from weightmill.sources.tokenizers.version_2 import as_version_1
+from weightmill.sources.tokenizers.version_2 import as_version_1, roles_in
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 
 MOST_ROWS = 1 << 22
@@ -70,10 +70,11 @@ def read_sentencepiece(checkpoint: Checkpoint, rows: int) -> Vocabulary | None:
 
 def _read_definition(checkpoint: Checkpoint, rows: int) -> Vocabulary:
     path, declared = checkpoint.companions["tokenizer.json"], read_declarations(checkpoint)
-    # As in transformers 5, the post-processor of a tokenizer.json alone adds BOS and EOS.
-    silent = replace(declared, options={})
     with well_formed(path):
         document = as_version_1(read_with_lazy_merges(path))
+        roles = {**declared.assumed_roles, **roles_in(document)}
+        # As in transformers 5, the post-processor of a tokenizer.json alone adds BOS and EOS.
+        silent = replace(declared, options={}, assumed_roles=roles)
         vocabulary = from_definition(document, silent, rows, path.name)
     del document
     _warn_of_overridden_framing(declared, vocabulary)

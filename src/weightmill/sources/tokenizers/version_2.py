@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from weightmill.sources.tokenizers.declarations import ROLES, as_text
 from weightmill.sources.tokenizers.patterns import GPT2
 from weightmill.sources.tokenizers.stages import STAGES, Stage, joined, steps
 
@@ -33,6 +34,12 @@ def as_version_1(document: Mapping[str, Any]) -> Mapping[str, Any]:
     elif spaces["type"] is not None:
         raise ValueError(f"its piece_normalizer {spaces['type']!r:.40} is not supported there")
     return {**document, **{stage: joined(stage, stages[stage]) for stage in STAGES}}
+
+
+def roles_in(document: Mapping[str, Any]) -> dict[str, str]:
+    """Version 2.0 may name its special tokens itself."""
+    named = document.get("role_to_token") or {}
+    return {role: as_text(named[f"{role}_token"]) for role in ROLES if named.get(f"{role}_token")}
 
 
 def _take(splits: list[Stage], place: int, pattern: Stage, behavior: str) -> bool:
