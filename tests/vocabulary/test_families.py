@@ -110,6 +110,16 @@ def test_an_added_word_that_is_also_an_ending_keeps_llama_cpps_tokens_distinct(t
     agrees(tmp_path, "milling mills mil")
 
 
+def test_a_bare_wordpiece_gets_no_id_of_llama_cpps_choice(tmp_path, capsys):
+    tokenizer = Tokenizer(models.WordPiece({"mill": 0, "[UNK]": 1, "##s": 2}, unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    save(tmp_path, tokenizer)
+    fields = vocabulary_gguf(tmp_path / "vocabulary.gguf", vocabulary_in(tmp_path, 3))
+    assert [fields[f"{role}_token_id"] for role in ("bos", "eos", "seperator", "mask")] == [1] * 4
+    assert llama_ids(tmp_path / "vocabulary.gguf", "mills x") == tokenizer.encode("mills x").ids
+    assert "always puts [CLS]" in capsys.readouterr().err
+
+
 def test_cased_wordpiece_is_refused_for_gguf_and_any_for_the_other_formats(tmp_path, capsys):
     bert_files(tmp_path, lowercase=False)
     vocabulary, path = vocabulary_in(tmp_path, ROWS), tmp_path / "vocabulary.gguf"

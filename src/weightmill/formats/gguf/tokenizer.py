@@ -32,6 +32,7 @@ _KNOWN_STOPS = frozenset(
 )
 # Code Llama's ends an infill. llama.cpp looks for it with an underscore, and so never finds it.
 _CODE_LLAMA_EOT = f"{SPACE}<EOT>"
+_BERT_MASK = 103
 # In a model whose name says Phi-3, llama.cpp strips the spaces after each added token but these.
 _PHI3_UNSTRIPPED = frozenset({"<unk>", "<s>", "<|endoftext|>"})
 
@@ -59,12 +60,12 @@ def implied_name(vocabulary: Vocabulary) -> str | None:
 
 def _add_special_ids(writer: GGUFWriter, vocabulary: Vocabulary) -> None:
     special, adds = _framed(vocabulary)
+    if vocabulary.kind == "wordpiece":
+        _fill_word_roles(special, adds["eos"], len(vocabulary.tokens))
     if "eos" in special:
         special.setdefault("bos", special["eos"])  # Or llama.cpp would take a fixed id for it.
     else:
         warn("The tokenizer names no EOS token, so llama.cpp will stop at an id of its own choice.")
-    if vocabulary.kind == "wordpiece" and adds["eos"]:
-        special["sep"] = special["eos"]  # With WordPiece it ends a text with this one.
     for role, key in _ROLE_KEYS.items():
         if role in special:
             writer.add_uint32(key, special[role])
@@ -75,6 +76,15 @@ def _add_special_ids(writer: GGUFWriter, vocabulary: Vocabulary) -> None:
         ending = (special["eos"],) if adds["eos"] else ()
         writer.add_add_sep_token(vocabulary.separator == (*ending, special["sep"]))
     _add_stops(writer, vocabulary, special.get("eos"))
+
+
+def _fill_word_roles(special: dict[str, int], adds_eos: bool, rows: int) -> None:
+    """With WordPiece, llama.cpp ends a text with SEP, and takes BERT's ids for roles left open."""
+    special.setdefault("bos", special.get("cls", special["unk"]))
+    special["sep"] = special["eos"] if adds_eos else special.get("sep", special["unk"])
+    special.setdefault("eos", special["sep"])
+    if rows <= _BERT_MASK:
+        special.setdefault("mask", special["unk"])
 
 
 def _framed(vocabulary: Vocabulary) -> tuple[dict[str, int], dict[str, bool]]:
