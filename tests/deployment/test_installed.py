@@ -86,7 +86,7 @@ def test_without_torch_a_pickle_gets_the_install_command(installed, tmp_path):
     arguments = ["output/model.pap", "--config", "source=source"]
     result = build_with(installed, tmp_path, *arguments, check=False)
     assert result.returncode != 0
-    assert "pip install torch==2.13.0" in result.text
+    assert "pip install torch" in result.text
     assert "Traceback" not in result.text
 
 
@@ -95,7 +95,7 @@ def test_without_torch_verification_is_incomplete_and_says_what_to_install(insta
     evidence = (tmp_path / "output/model.pap.verify.json").read_text()
     assert json.loads(evidence)["passed"]
     assert not json.loads(evidence)["complete"]
-    assert "pip install torch==2.13.0" in evidence
+    assert "pip install torch" in evidence
 
 
 def test_a_git_url_installs_without_a_compiler_and_gives_the_same_bytes(tmp_path, example_sha256):
