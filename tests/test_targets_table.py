@@ -2,9 +2,11 @@
 
 import re
 import shutil
+from importlib.util import find_spec
 
 import pytest
-from models import CONFIGS, TOKENS, tiny_model
+from family_rows import all_rows
+from models import CONFIGS, tiny_model
 from safetensors import safe_open
 from support import ROOT, build
 from whisper_models import tiny_whisper
@@ -13,19 +15,9 @@ from weightmill.errors import WrongTarget
 from weightmill.models.reading.registry import FAMILIES
 from weightmill.targets import TARGETS
 
-OTHERS = {
-    "phi": {},
-    "deepseek_v3": {
-        "first_k_dense_replace": 1,
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 2,
-        "n_group": 1,
-        "topk_group": 1,
-        "moe_intermediate_size": 64,
-        "q_lora_rank": 32,
-        "kv_lora_rank": 32,
-    },
-}
+OTHERS = {"phi": {}, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
+# The first row of each family is its usual form.
+ROWS = {row.model_type.replace("-", "_"): row for row in reversed(all_rows().values())}
 
 
 def table():
@@ -33,28 +25,24 @@ def table():
     page = (ROOT / "docs" / "targets.md").read_text().partition("\n## ")[0]
     head, _, *rows = (line.strip("| ").split(" | ") for line in re.findall(r"(?m)^\|.*", page))
     return {
-        re.search("`(.+)`", row[1])[1]: {
+        model_type.replace("-", "_"): {
             target: {"yes": True, "no": False}[cell]
             for column, cell in zip(head[2:], row[2:], strict=True)
             for target in re.findall("`(.+?)`", column)
         }
         for row in rows
+        for model_type in re.findall("`(.+?)`", row[1])
     }
 
 
 def checkpoint(model_type, folder):
     if model_type == "whisper":
-        return tiny_whisper(folder, vocab_size=TOKENS)
-    if model_type in FAMILIES:
+        return tiny_whisper(folder)
+    if model_type in CONFIGS:
         return tiny_model(model_type, folder)
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    tiny_model("llama", folder)  # for its tokenizer
-    sizes = {**CONFIGS["llama"], **OTHERS[model_type], "vocab_size": TOKENS}
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes)).save_pretrained(
-        folder
-    )
-    return folder
+    if model_type in OTHERS:
+        return tiny_model(model_type, folder, **CONFIGS["llama"], **OTHERS[model_type])
+    return ROWS[model_type].make(ROWS[model_type], folder)
 
 
 def attempt(folder, target, **settings):
@@ -66,24 +54,35 @@ def attempt(folder, target, **settings):
     return None
 
 
+def offers_of(model_type, folder, targets):
+    source = checkpoint(model_type, folder / "source")
+    with safe_open(next(source.glob("*.safetensors")), "numpy") as file:
+        prefix = max(name for name in file.keys() if "." in name).rpartition(".")[0]  # noqa: SIM118
+    quantized = shutil.copytree(source, folder / "quantized")
+    settings = {"source": source, "quantized": quantized, "mtp_prefix": prefix}
+    settings["expert_group_size"] = 32  # The small models' widths do not all divide by 64.
+    return {target: attempt(folder, target, **settings) for target in targets}
+
+
+def is_written(target):
+    try:
+        return find_spec(target.module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
 def test_the_table_has_every_family_and_target():
     assert table().keys() == {*FAMILIES, "whisper", *OTHERS}
-    assert all(row.keys() == TARGETS.keys() for row in table().values())
+    targets = {name for name, target in TARGETS.items() if is_written(target)}
+    assert all(row.keys() == targets for row in table().values())
 
 
 @pytest.mark.parametrize("model_type", table())
 def test_each_cell_is_true(tmp_path, model_type):
-    source = checkpoint(model_type, tmp_path / "source")
-    with safe_open(source / "model.safetensors", "numpy") as file:
-        prefix = max(file.keys()).rpartition(".")[0]
-    quantized = shutil.copytree(source, tmp_path / "quantized")
-    settings = {"source": source, "quantized": quantized, "mtp_prefix": prefix}
-    settings["expert_group_size"] = 32  # The small models' widths do not all divide by 64.
-
     row = table()[model_type]
-    offers = {target: attempt(tmp_path, target, **settings) for target in row}
     possible = {target for target in row if row[target]}
-    assert offers == {target: None if row[target] else possible for target in row}
+    expected = {target: None if row[target] else possible for target in row}
+    assert offers_of(model_type, tmp_path, row) == expected
 
 
 def test_a_pap_file_gives_its_familys_file_targets(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from models import NATIVE, reference_logits, tiny_model
+from models import CONFIGS, NATIVE, reference_logits, tiny_model
 from safetensors.numpy import load_file, save_file
 from support import VECTORS, build, expected_sha256, settings_for, sha256, snakemake, weightmill
 
@@ -182,6 +182,14 @@ def test_a_tied_model_with_another_output_matrix_keeps_both(tmp_path):
     save_file(tensors, source / "model.safetensors")
     runner = GraphRunner(graph(tmp_path, source))
     assert np.abs(runner.feed(IDS[:24]) - reference_logits(source, IDS[:24])).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma", "phi3"])
+def test_families_whose_differences_from_llama_are_in_their_tensors(tmp_path, family):
+    sizes = {**CONFIGS["llama"], "head_dim": 16, "pad_token_id": None}
+    source = tiny_model(family, tmp_path / "source", **sizes)
+    runner = GraphRunner(graph(tmp_path, source))
+    assert np.abs(runner.feed(IDS) - reference_logits(source, IDS)).max() < 1e-3
 
 
 def test_a_context_within_the_window_converts(tmp_path):
