@@ -69,6 +69,7 @@ def feature_error(source, projector, folder):
     Image.fromarray(pixels).save(folder / "noise.png")
     chat = ("-p", "the mill", "-n", "1", "--chat-template", "chatml", "-v")
     log = shown(write_gguf(source), projector, folder / "noise.png", *chat).stderr
+    assert log.count("=== END") == 1  # no tiles
     log = log.partition("=== MTMD_DEBUG_EMBEDDINGS ===")[2].partition("=== END")[0]
     ours = np.array(re.findall(r"(?<![\d.])-?\d+\.\d{6}(?![\d.])", log), float)[:36]
 
@@ -150,10 +151,10 @@ def test_smolvlm_describes_a_picture(tmp_path):
     model, projector = (
         build(tmp_path, target, source=SMOLVLM, dtype="q8") for target in ("model.gguf", TARGET)
     )
-    # Two tiles in place of seventeen, for the test's speed.
+    # The whole picture without its sixteen tiles, for the test's speed.
     longest = gguf.GGUFReader(projector, "r+").fields["clip.vision.preproc_image_size"]
     assert longest.contents() == 2048
-    longest.parts[-1][0] = 512
+    longest.parts[-1][0] = 0
     picture = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(picture).ellipse((100, 100, 400, 400), "red")
     picture.save(tmp_path / "circle.png")

@@ -11,6 +11,7 @@ from models import tiny_model
 from planting import edited
 from support import build, require
 
+from weightmill.comparison.changes import compare
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.runtime import llama_cpp
 
@@ -121,6 +122,15 @@ def test_an_embedding_model_is_no_language_model_in_another_format(copy, tmp_pat
     source = add_modules(copy("qwen3"), Pooling={"pooling_mode": "lasttoken"})
     with pytest.raises(WrongTarget, match=r"(?s)task=generate.*can give: model\.gguf"):
         build(tmp_path, "model.pap", source=source)
+
+
+def test_diff_takes_the_task_from_the_output(copy, tmp_path):
+    source = copy("qwen3")
+    outputs = [write_gguf(source, "rank.gguf", task="rerank"), write_gguf(source)]
+    outputs.append(build(tmp_path, "model.pap", source=source, dtype="f32"))
+    for card in ("# Qwen3", "# Qwen3-Reranker"):
+        (source / "README.md").write_text(card)
+        assert all(compare(str(source), str(output), tmp_path)["same"] for output in outputs)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from weightmill.formats.gguf.read import weights_of
 from weightmill.formats.inputs import Sources
 from weightmill.formats.ncnn.tokenizer import embedding_rows
 from weightmill.models.heads.pooling import RANK
+from weightmill.models.reading.registry import family_of, read_decoder
 from weightmill.models.whisper import read_whisper
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.experts import canonical_name, names_by_layer, read_layer
@@ -109,7 +110,7 @@ def _canonical(
     if isinstance(other, Contents) and kind == "gguf":
         return _as_gguf(sources, other.metadata)
     try:
-        decoder = sources.decoder()
+        decoder = read_decoder(checkpoint, sources.weights(checkpoint), task="generate")
     except WrongTarget:
         if kind != "checkpoint":
             raise
@@ -124,7 +125,8 @@ def _as_gguf(
     if fields.get("general.architecture") == "clip":
         return weights_of(drafted_projector(sources)), ()
     pooling = fields.get(f"{fields.get('general.architecture')}.pooling_type")
-    task = "rerank" if pooling == RANK else "embed" if pooling else None
+    plain = "generate" if fields and "generate" in family_of(sources.source)[0].tasks else None
+    task = "rerank" if pooling == RANK else "embed" if pooling else plain
     file, vocabulary = drafted(sources, replace(sources.settings, task=task))
     return weights_of(file), token_bytes(vocabulary)
 

@@ -48,9 +48,10 @@ def is_qwen3_reranker(checkpoint: Checkpoint) -> bool:
     names = (checkpoint.hub.repo if checkpoint.hub else "", checkpoint.config.get("_name_or_path"))
     if any(re.search(_RERANKER, str(name), re.IGNORECASE) for name in names):
         return True
-    if CARD not in checkpoint.listing:
+    card = with_file(checkpoint, CARD).companions.get(CARD) if CARD in checkpoint.listing else None
+    if card is None:
         return False
-    with reading(with_file(checkpoint, CARD).companions[CARD]) as (file, _):
+    with reading(card) as (file, _):
         return _IN_CARD.search(file.read(CARD_BYTES).decode("utf-8-sig", "replace")) is not None
 
 

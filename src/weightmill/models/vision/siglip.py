@@ -110,8 +110,8 @@ def _smolvlm(file: Draft, tower: Tower, config: Fields, images: Fields, width: i
     longest = images.section("size").size("longest_edge", 4 * tile)
     file.writer.add_clip_projector_type("idefics3")
     file.writer.add_vision_projector_scale_factor(square)
-    is_tiled = images.flag("do_image_splitting", True)
-    file.writer.add_vision_preproc_image_size(longest if is_tiled else tile)
+    # At a size of 0, llama.cpp cuts no tiles and shows only the whole picture.
+    file.writer.add_vision_preproc_image_size(longest * images.flag("do_image_splitting", True))
     file.copy("mm.model.fc", "connector.modality_projection.proj", width, tower.d_model * square**2)
 
 
