@@ -1,51 +1,45 @@
-import sys
+import runpy
 
 from snakemake.utils import min_version
 
 min_version("9.27.2")
 
-sys.path.insert(0, f"{workflow.basedir}/scripts")
-import package  # makes this workflow's own weightmill importable
+MILL_HOME = str(workflow.current_basedir)
+runpy.run_path(f"{MILL_HOME}/scripts/package.py")  # makes this workflow's own weightmill importable
 
 
-include: "rules/adjustments.smk"
 include: "rules/common.smk"
 include: "rules/resources.smk"
 
 
-if os.path.exists(CONFIG):
+# A workflow that includes this one has its own first rule.
+if IS_MAIN or IS_MODULE:
 
-    configfile: CONFIG
-
-
-RUN = start_run()
-
-
-report: "rules/report.rst"
+    rule all:
+        input:
+            default_targets,
 
 
-include: "rules/source.smk"
+include: "rules/plan.smk"
 include: "rules/weights.smk"
 include: "rules/tokenizer.smk"
 include: "rules/graph.smk"
 include: "rules/fp8.smk"
 include: "rules/mtp.smk"
 include: "rules/experts.smk"
+include: "rules/llama_cpp.smk"
 include: "rules/link.smk"
 include: "rules/publish.smk"
 include: "rules/verify.smk"
 include: "rules/sheet.smk"
 
 
-rule all:
-    default_target: True
-    input:
-        default_targets,
+if IS_MAIN:
 
+    report: "rules/report.rst"
 
-onsuccess:
-    close(RUN, succeeded=True)
+    onsuccess:
+        close_run(succeeded=True)
 
-
-onerror:
-    close(RUN, succeeded=False)
+    onerror:
+        close_run(succeeded=False)

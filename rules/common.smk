@@ -1,60 +1,69 @@
-# What ties the rules to weightmill.dag: patterns and input functions.
+# What ties the rules to weightmill.workflow: patterns and input functions.
 
+import gc
 import os
 import re
 import sys
-from pathlib import Path
+from functools import cache
 
-from snakemake.io import IOFile
+from snakemake.exceptions import IncompleteCheckpointException
+from snakemake.io import checkpoint_target
 
-from weightmill.configuration.values import CONFIG
-from weightmill.workflow import history
-from weightmill.workflow import needs
-from weightmill.workflow import workspace
-from weightmill.workflow.closing import close
-from weightmill.configuration.models import as_typed
-from weightmill.workflow.run import Orders, Run, job_folder
-from weightmill.errors import WeightmillError
-from weightmill.workflow.build import Build
-from weightmill.targets import SUMMARY, TARGETS, verified_with
+from weightmill import targets as mill_targets
+from weightmill.workflow import closing, history, needs
+from weightmill.workflow.build import state_of
+from weightmill.workflow.opening import folder_pattern, open_run
+from weightmill.workflow.run import Host
 
-# Where the jobs of one target keep their markers and logs in one run.
-JOBS = f"{workspace.RUNS}/{{run}}/{{model}}/{{target}}"
-LOGS = f"{workspace.STATE}/logs/_{{folder}}"
-FILE_TARGETS = "|".join(re.escape(t.name) for t in TARGETS.values() if not t.is_folder)
-FOLDER_TARGETS = "|".join(t.name for t in TARGETS.values() if t.is_folder)
-AFTER_PUBLISHING = {"all", "sheet", "summarize", "verify_output"}
+IS_MODULE = __name__ is not None
+IS_MAIN = os.path.samefile(workflow.basedir, MILL_HOME)
 
 
-wildcard_constraints:
-    folder="(.*/)?",
-    run="[0-9a-f]{8}",
-    model="[^/]+",
-    target=f"{FILE_TARGETS}|{FOLDER_TARGETS}",
-    number=r"\d+",
-
-
-def start_run():
-    """None in a cluster job, which parses this again and finds its orders in its folder."""
-    if not workflow.is_main_process:
-        return None
-    try:
-        started = Run(as_typed(config, sys.argv[1:]), orders)
-    except WeightmillError as error:
-        sys.exit(f"error: {error}")
-    if not workflow.output_settings.dryrun:
-        workspace.lock_working_folder()
-    return started
-
-
-def orders():
-    return Orders(
+@cache
+def mill_host():
+    return Host(
         executes=not (is_looking_back() or workflow.dryrun or workflow.touch),
-        forces=is_forced,
+        looks_back=is_looking_back(),
+        is_imported=not IS_MAIN,
         uses_conda=uses_conda(),
-        remake=(lambda path: None) if is_looking_back() else workflow.dag.forcefiles.add,
-        forget=lambda path: workflow.persistence.cleanup_metadata(IOFile(path)),
+        forces=is_forced,
+        is_made=lambda path: any(rule.is_producer(path) for rule in workflow.rules),
+        outputs=[str(path) for rule in workflow.rules for path in rule.output],
+        ancient=ancient,
     )
+
+
+with closing.refusing():
+    MILL = open_run(
+        config,
+        mill_host,
+        arguments=sys.argv[1:] if IS_MAIN else None,
+        configfiles=workflow.config_settings.configfiles,
+        # A cluster job parses this again, and only reads the orders that it finds.
+        is_job=not workflow.is_main_process,
+        is_dry=workflow.output_settings.dryrun,
+    )
+if IS_MAIN:
+    gc.freeze()  # Searching Snakemake's modules for garbage takes a fifth of a short run.
+
+MILL_FOLDER = "{folder," + folder_pattern(MILL.models, IS_MAIN) + "}"
+STEPS = "{folder}{target}.steps"
+PLAN = f"{STEPS}/plan.json"
+
+
+def target_pattern(is_folder=None):
+    """For outputs, so that our constraints bind no wildcard of a workflow that includes this."""
+    kinds = mill_targets.TARGETS.values()
+    names = [re.escape(each.name) for each in kinds if is_folder in (None, each.is_folder)]
+    return MILL_FOLDER + "{target," + "|".join(names) + "}"
+
+
+def in_steps(name):
+    return f"{target_pattern()}.steps/{name}".replace("{key}", "{key,[0-9a-f]+}")
+
+
+def step_log(name):
+    return f"{STEPS}/logs/{name}.log"
 
 
 def is_looking_back(dags=[]):
@@ -64,19 +73,20 @@ def is_looking_back(dags=[]):
     return workflow.executor_plugin is None or workflow.dag is not dags[0]
 
 
-def is_reporting():
-    return is_looking_back() and any(word.startswith("--report") for word in sys.argv)
-
-
 def is_forced(path):
     asked = workflow.dag_settings
     named = {*asked.forcerun, *(asked.targets if asked.forcetargets else ())}
-    if asked.forceall or os.path.abspath(path) in map(os.path.abspath, named):
+    paths = {os.path.abspath(name).partition(".steps/")[0] for name in named}
+    if asked.forceall or os.path.abspath(path) in paths:
         return True
-    forced_rules = {rule.name for rule in workflow.rules} & named
     if path.endswith(".verify.json"):
-        return "verify_output" in forced_rules
-    return path.endswith(SUMMARY) and forced_rules or forced_rules - AFTER_PUBLISHING
+        makers = ["verify_output"]
+    elif path.endswith(mill_targets.SUMMARY):
+        makers = ["summarize", "sheet"]
+    else:
+        makers = ["plan", "link_output", "publish_file", "publish_folder"]
+        makers += mill_targets.ENCODING_RULES
+    return any(getattr(rules, name).rule.name in named for name in makers if hasattr(rules, name))
 
 
 def uses_conda():
@@ -84,94 +94,136 @@ def uses_conda():
     return any(method.name == "CONDA" for method in methods)
 
 
-def jobs_of(wildcards, name=None):
-    """The folder with the job's orders."""
-    if "run" in wildcards.keys():
-        return Path(JOBS.format(**wildcards))
-    latest = RUN.id if RUN else workspace.LATEST.read_text()
-    return job_folder(latest, wildcards.folder, name or wildcards.target)
-
-
-def job(script, name=None, in_own_environment=True):
+def mill_job(script, in_own_environment=True):
     """The start of a job's command. Only envs/weightmill.yaml has a Python of its own."""
 
-    def command(wildcards):
+    # Snakemake counts no change in a parameter that is derived from the output.
+    def command(wildcards, output):
         python = "python" if in_own_environment and uses_conda() else sys.executable
-        return [
-            python,
-            f"{workflow.basedir}/scripts/{script}.py",
-            jobs_of(wildcards, name),
-        ]
+        state = state_of(wildcards.folder, wildcards.get("target", mill_targets.SUMMARY))
+        return [python, f"{MILL_HOME}/scripts/{script}.py", state]
 
     return command
 
 
-def default_targets(wildcards):
-    if is_reporting():
-        paths = history.published()
-    else:
-        paths = [RUN.models.main.folder + name for name in RUN.models.main.settings.targets]
-    return without_braces(paths)
+def asking(question):
+    """An input function that only the main process needs an answer from."""
+
+    def answer(wildcards):
+        if not workflow.is_main_process:
+            return []
+        with closing.refusing():
+            return question(wildcards)
+
+    return answer
 
 
-def summary_target(wildcards):
-    return without_braces([RUN.models.main.folder + SUMMARY])
+def after(awaited, wildcards, pattern):
+    """Wait for a checkpoint, and return the folder of its target's steps."""
+    try:
+        awaited.get(folder=wildcards.folder, target=wildcards.target)
+    except IncompleteCheckpointException as incomplete:
+        if "{" in wildcards.folder:  # which Snakemake would read as a wildcard
+            incomplete.targetfile = checkpoint_target(pattern)
+        raise
+    return STEPS.format(**wildcards)
+
+
+def planned(wildcards):
+    return needs.plan_in(after(checkpoints.plan, wildcards, PLAN))
 
 
 def without_braces(paths):
     if any("{" in path for path in paths):
-        raise WorkflowError(
-            "Snakemake reads the braces in output_dir as wildcards. Name the target's path on "
-            "the command line."
+        sys.exit(
+            "error: Snakemake reads the braces in output_dir as wildcards. Name the target's path "
+            "on the command line."
         )
     return paths
 
 
-def downloaded(wildcards):
-    found = needs.findings(checkpoints.check_source.get(**wildcards).output.findings)
-    return [f"{JOBS}/{'download_weights' if found['download'] else 'check_source'}.done"]
+def for_report(output):
+    def labels(page):
+        return {"page": os.path.basename(page).split(".")[0].replace("_", " ")}
+
+    pages = history.pages(output)
+    return [report(page, category=name, labels=labels(page)) for page, name in pages]
 
 
+@asking
+def default_targets(wildcards):
+    main = MILL.models.main
+    paths = history.published() if is_looking_back() else []
+    # Snakemake pastes a job's wildcards into the report's script. This rule has none.
+    pages = [for_report(path.removesuffix(".verify.json")) for path in paths if "<" in path]
+    paths = paths or [main.folder + name for name in main.settings.targets]
+    return without_braces(paths) + sum(pages, [])
+
+
+@asking
+def source_inputs(wildcards):
+    if not str(rules.plan.output[0]).startswith("{folder"):
+        sys.exit("error: weightmill cannot take a module's prefix. Set its output_dir instead.")
+    return MILL.standing(wildcards.folder, wildcards.target).inputs
+
+
+@asking
 def hashed(wildcards):
-    found = needs.findings(checkpoints.check_source.get(**wildcards).output.findings)
-    batches = [f"{JOBS}/hash_tensors/{n}.done" for n in range(len(found["hashing"]))]
-    return batches or downloaded(wildcards)
-
-
-def parts(wildcards):
-    plan = checkpoints.plan_parts.get(**wildcards).output.findings
-    return [plan, *(part["path"] for part in needs.findings(plan)["jobs"])]
-
-
-def last_step(wildcards):
-    if RUN is None:
+    """Only a cluster checks, downloads and hashes in jobs of their own."""
+    if workflow.local_exec:
         return []
-    folder, target = wildcards.folder, wildcards.target
-    if not is_looking_back():
-        return RUN.last_step(folder, target)
-    markers = history.last_step(folder, target)
-    if not is_reporting():
-        return markers or RUN.last_step(folder, target)
-    return markers + [for_report(page, folder + target) for page in history.pages(folder, target)]
+    checked = f"{STEPS}/check_source.json"
+    batches = needs.findings(after(checkpoints.check_source, wildcards, checked))["hashing"]
+    return [checked, *(f"{STEPS}/hash_tensors-{n}.json" for n in range(len(batches)))]
 
 
-def for_report(page, output):
-    category = output.replace("{", "(").replace("}", ")")
-    return report(str(page), category=category, labels={"page": page.stem.replace("_", " ")})
+@asking
+def needed_steps(wildcards):
+    return [ancient(f"{STEPS}/{name}") for name in step_of(wildcards).needs]
 
 
+@asking
+def listed_steps(wildcards):
+    steps = [step for step in planned(wildcards).steps if step.rule == wildcards.conversion]
+    order = MILL.list_order(wildcards.folder, wildcards.target, wildcards.conversion)
+    return [PLAN, order, *(f"{STEPS}/{step.name}" for step in steps)]
+
+
+@asking
+def linked_steps(wildcards):
+    order = MILL.link_order(wildcards.folder, wildcards.target)
+    paths = [PLAN, *(f"{STEPS}/{name}" for name in planned(wildcards).linked)]
+    return [order, *map(ancient, paths)]
+
+
+@asking
+def report_pages(wildcards):
+    is_shown = is_looking_back() and "<" not in wildcards.folder
+    return for_report(wildcards.folder + wildcards.target) if is_shown else []
+
+
+@asking
 def verified(wildcards):
-    paths = [f"{{folder}}{name}" for name in verified_with(wildcards.target)]
-    if RUN and not is_looking_back() and RUN.needs_verdict(wildcards.folder, wildcards.target):
-        return paths
-    return [ancient(path) for path in paths]
+    paths = [f"{{folder}}{name}" for name in mill_targets.verified_with(wildcards.target)]
+    return [*paths, MILL.verdict(wildcards.folder, wildcards.target)[1]]
 
 
+@asking
+def summary_target(wildcards):
+    return without_braces([MILL.models.main.folder + mill_targets.SUMMARY])
+
+
+@asking
 def summarized(wildcards):
-    paths = [f"{{folder}}{path}" for path in RUN.sheet(wildcards.folder)]
-    return paths if RUN.summary else [ancient(path) for path in paths]
+    return MILL.sheet(wildcards.folder)
 
 
 def verification_environment(wildcards):
-    names = {"model.gguf": "llama.cpp", "ggml-model.bin": "whisper.cpp"}
-    return f"{workflow.basedir}/envs/{names.get(wildcards.target, 'weightmill')}.yaml"
+    name = "whisper.cpp" if wildcards.target == "ggml-model.bin" else "weightmill"
+    is_gguf = wildcards.target.endswith((".gguf", "release"))
+    return f"{MILL_HOME}/envs/{'llama.cpp' if is_gguf else name}.yaml"
+
+
+def close_run(succeeded):
+    if workflow.is_main_process:
+        closing.close(MILL, succeeded)

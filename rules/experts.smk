@@ -1,19 +1,20 @@
 rule pack_experts:
     """Quantise and pack the experts of one layer."""
     input:
-        plan=f"{JOBS}/plan_parts.done",
+        plan=ancient(PLAN),
     output:
-        f"{JOBS}/pack_experts/{{number}}.done",
+        files=directory(in_steps("pack_experts-{key}")),
+        checksums=in_steps("pack_experts-{key}.sha256"),
     log:
-        f"{JOBS}/pack_experts/{{number}}.log",
+        step_log("pack_experts-{key}"),
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
         mem_mb=needs.JOB_MEM_MB,
-        disk_mb=part_mb,
-        runtime=part_minutes,
+        disk_mb=files_mb,
+        runtime=step_minutes,
     params:
-        job=job("make_part"),
+        job=mill_job("make_step"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.files:q}"

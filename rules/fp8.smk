@@ -1,19 +1,20 @@
 rule dequantize_fp8:
     """Widen one shard to BF16."""
     input:
-        plan=f"{JOBS}/plan_parts.done",
+        plan=ancient(PLAN),
     output:
-        f"{JOBS}/dequantize_fp8/{{number}}.done",
+        files=directory(in_steps("dequantize_fp8-{key}")),
+        checksums=in_steps("dequantize_fp8-{key}.sha256"),
     log:
-        f"{JOBS}/dequantize_fp8/{{number}}.log",
+        step_log("dequantize_fp8-{key}"),
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
         mem_mb=needs.JOB_MEM_MB,
-        disk_mb=part_mb,
-        runtime=part_minutes,
+        disk_mb=files_mb,
+        runtime=step_minutes,
     params:
-        job=job("make_part"),
+        job=mill_job("make_step"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.files:q}"

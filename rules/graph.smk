@@ -1,20 +1,21 @@
 rule emit_graph:
-    """Store the ncnn graph, which needs no weight data."""
+    """Write the ncnn graph, which needs no weight data."""
     input:
-        plan=f"{JOBS}/plan_parts.done",
+        plan=ancient(PLAN),
     output:
-        f"{JOBS}/emit_graph/{{number}}.done",
+        part=in_steps("emit_graph-{key}.part"),
+        checksums=in_steps("emit_graph-{key}.part.xxh3"),
     log:
-        f"{JOBS}/emit_graph/{{number}}.log",
+        step_log("emit_graph-{key}"),
     localrule: True
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
         mem_mb=needs.JOB_MEM_MB,
-        disk_mb=part_mb,
-        runtime=part_minutes,
+        disk_mb=step_mb,
+        runtime=step_minutes,
     params:
-        job=job("make_part"),
+        job=mill_job("make_step"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.part:q}"

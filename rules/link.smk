@@ -1,32 +1,55 @@
-rule assemble_files:
-    """Make a folder's files for a shard or a layer whose part is in the cache."""
+rule list_steps:
+    """Run one conversion rule for a target, and list the SHA-256 of the files that it made."""
     input:
-        plan=f"{JOBS}/plan_parts.done",
+        steps=listed_steps,
     output:
-        f"{JOBS}/assemble_files/{{number}}.done",
+        checksums=in_steps("{conversion," + "|".join(mill_targets.ENCODING_RULES) + "}.sha256"),
     log:
-        f"{JOBS}/assemble_files/{{number}}.log",
+        step_log("{conversion}"),
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
         mem_mb=needs.JOB_MEM_MB,
-        disk_mb=part_mb,
-        runtime=part_minutes,
+        disk_mb=1,
+        runtime=link_minutes,
     params:
-        job=job("make_part"),
+        job=mill_job("list_steps"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.checksums:q}"
+
+
+rule assemble_files:
+    """Join a folder's files from parts that are already encoded."""
+    input:
+        plan=ancient(PLAN),
+        parts=needed_steps,
+    output:
+        files=directory(in_steps("assemble_files-{key}")),
+        checksums=in_steps("assemble_files-{key}.sha256"),
+    log:
+        step_log("assemble_files-{key}"),
+    conda:
+        "../envs/weightmill.yaml"
+    threads: 1
+    resources:
+        mem_mb=needs.JOB_MEM_MB,
+        disk_mb=step_mb,
+        runtime=step_minutes,
+    params:
+        job=mill_job("make_step"),
+    shell:
+        "{params.job:q} {log:q} {threads} {output.files:q}"
 
 
 rule link_output:
-    """Join the parts beside the output, checking each and hashing the whole."""
+    """Join the steps beside the output, checking each and hashing the whole."""
     input:
-        parts,
+        steps=linked_steps,
     output:
-        f"{JOBS}/link_output.done",
+        linked=temp(directory(in_steps("linked"))),
     log:
-        f"{JOBS}/link_output.log",
+        step_log("link_output"),
     conda:
         "../envs/weightmill.yaml"
     threads: 2
@@ -35,27 +58,6 @@ rule link_output:
         disk_mb=link_mb,
         runtime=link_minutes,
     params:
-        job=job("link_output"),
+        job=mill_job("link_output"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
-
-
-rule quantize_gguf:
-    """Have llama-quantize make a K-quant from the linked file."""
-    input:
-        linked=f"{JOBS}/link_output.done",
-    output:
-        f"{JOBS}/quantize_gguf.done",
-    log:
-        f"{JOBS}/quantize_gguf.log",
-    conda:
-        "../envs/llama.cpp.yaml"
-    threads: 8
-    resources:
-        mem_mb=needs.QUANTIZE_MEM_MB,
-        disk_mb=link_mb,
-        runtime=quantize_minutes,
-    params:
-        job=job("quantize_gguf", in_own_environment=False),
-    shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.linked:q}"

@@ -1,19 +1,20 @@
 rule merge_mtp:
     """Copy one shard of the quantised checkpoint, or write one of MTP layers."""
     input:
-        plan=f"{JOBS}/plan_parts.done",
+        plan=ancient(PLAN),
     output:
-        f"{JOBS}/merge_mtp/{{number}}.done",
+        files=directory(in_steps("merge_mtp-{key}")),
+        checksums=in_steps("merge_mtp-{key}.sha256"),
     log:
-        f"{JOBS}/merge_mtp/{{number}}.log",
+        step_log("merge_mtp-{key}"),
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
         mem_mb=needs.JOB_MEM_MB,
-        disk_mb=part_mb,
-        runtime=part_minutes,
+        disk_mb=files_mb,
+        runtime=step_minutes,
     params:
-        job=job("make_part"),
+        job=mill_job("make_step"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.files:q}"

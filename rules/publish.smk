@@ -1,15 +1,18 @@
+# The receipt is the last output, because its ctime vouches for those before it.
+
+
 rule publish_file:
     """Rename the finished file into place, with its checksum and provenance."""
     input:
-        last_step,
+        linked=f"{STEPS}/linked",
+        pages=report_pages,
     output:
-        file=update("{folder}{target}"),
-        checksum=update("{folder}{target}.sha256"),
-        provenance=update("{folder}{target}.provenance.json"),
+        file=target_pattern(is_folder=False),
+        checksum=target_pattern(is_folder=False) + ".sha256",
+        provenance=target_pattern(is_folder=False) + ".provenance.json",
+        receipt=target_pattern(is_folder=False) + ".steps/receipt.json",
     log:
-        f"{LOGS}{{target}}.log",
-    wildcard_constraints:
-        target=FILE_TARGETS,
+        step_log("publish"),
     localrule: True
     conda:
         "../envs/weightmill.yaml"
@@ -19,22 +22,22 @@ rule publish_file:
         disk_mb=1,
         runtime=needs.START_MINUTES,
     params:
-        job=job("publish"),
+        job=mill_job("publish"),
     shell:
-        "{params.job:q} {log:q} {threads}"
+        "{params.job:q} {log:q} {threads} {output.file:q}"
 
 
 rule publish_folder:
     """Rename the finished folder into place, with its provenance."""
     input:
-        last_step,
+        linked=f"{STEPS}/linked",
+        pages=report_pages,
     output:
-        folder=update(directory("{folder}{target}")),
-        provenance=update("{folder}{target}.provenance.json"),
+        folder=directory(target_pattern(is_folder=True)),
+        provenance=target_pattern(is_folder=True) + ".provenance.json",
+        receipt=target_pattern(is_folder=True) + ".steps/receipt.json",
     log:
-        f"{LOGS}{{target}}.log",
-    wildcard_constraints:
-        target=FOLDER_TARGETS,
+        step_log("publish"),
     localrule: True
     conda:
         "../envs/weightmill.yaml"
@@ -44,6 +47,6 @@ rule publish_folder:
         disk_mb=1,
         runtime=needs.START_MINUTES,
     params:
-        job=job("publish"),
+        job=mill_job("publish"),
     shell:
-        "{params.job:q} {log:q} {threads}"
+        "{params.job:q} {log:q} {threads} {output.folder:q}"

@@ -1,62 +1,80 @@
-# Resources that depend on the size of a job's work. Only a cluster holds a job to them.
+# Threads and resources that depend on the size of a job's work. Only a cluster holds a job to them.
 
 
-def found_by(checkpoint, wildcards):
-    return needs.findings(jobs_of(wildcards) / f"{checkpoint}.done")
+def step_of(wildcards):
+    return needs.step_in(STEPS.format(**wildcards), wildcards.key)
 
 
-def part_of(wildcards):
-    listed = found_by("plan_parts", wildcards)["jobs"]
-    mine = [part for part in listed if part["number"] == int(wildcards.number)]
-    return mine[0] if mine else {"read": 0, "written": 0}
+def every_core(wildcards):
+    return workflow.cores if workflow.local_exec else needs.CLUSTER_THREADS
 
 
-def hashing_minutes(wildcards):
-    batches = found_by("check_source", wildcards)["hashing"]
-    return needs.minutes(sum(batches[int(wildcards.number) :][:1]))
+def plan_threads(wildcards):
+    return min(every_core(wildcards), needs.MOST_THREADS)
+
+
+def step_threads(wildcards):
+    return needs.threads(step_of(wildcards), workflow.cores) if workflow.local_exec else 1
+
+
+def step_priority(wildcards):
+    """The longest first, so that the cores end together."""
+    return int(100 * step_of(wildcards).share)
+
+
+def step_minutes(wildcards):
+    return needs.minutes(step_of(wildcards).read + step_of(wildcards).bytes)
+
+
+def step_mb(wildcards):
+    return needs.megabytes(step_of(wildcards).bytes)
+
+
+def files_mb(wildcards):
+    """The part, and the files that are made of it."""
+    return 2 * step_mb(wildcards)
+
+
+def model_mb(wildcards):
+    return needs.megabytes(step_of(wildcards).read + step_of(wildcards).bytes)
+
+
+def running_mem_mb(wildcards):
+    return needs.PROGRAM_MEM_MB + needs.megabytes(step_of(wildcards).read)
+
+
+def program_minutes(wildcards):
+    return needs.minutes(step_of(wildcards).read, needs.SLOWEST_PROGRAM_BYTES_PER_SECOND)
 
 
 def source_minutes(wildcards):
-    return needs.minutes(found_by("check_source", wildcards)["source_bytes"])
+    return needs.minutes(needs.findings(STEPS.format(**wildcards))["bytes"])
 
 
-def download_mb(wildcards):
-    return needs.megabytes(found_by("check_source", wildcards)["source_bytes"])
+def hashing_minutes(wildcards):
+    batches = needs.findings(STEPS.format(**wildcards))["hashing"]
+    return needs.minutes(sum(batches[int(wildcards.batch) :][:1]))
 
 
-def part_minutes(wildcards):
-    part = part_of(wildcards)
-    return needs.minutes(part["read"] + part["written"])
-
-
-def part_mb(wildcards):
-    return needs.megabytes(part_of(wildcards)["written"])
-
-
-def linked_bytes(wildcards):
-    """The files of a folder are made by its parts' jobs, and only named by the link."""
-    is_folder = TARGETS[wildcards.target].is_folder
-    return 0 if is_folder else found_by("plan_parts", wildcards)["bytes"]
+def planned_bytes(wildcards):
+    """The files of a folder are made by its steps, and only named by the link."""
+    plan = needs.plan_in(STEPS.format(**wildcards))
+    return plan.bytes if plan and not mill_targets.TARGETS[wildcards.target].is_folder else 0
 
 
 def link_minutes(wildcards):
-    return needs.minutes(2 * linked_bytes(wildcards))
+    return needs.minutes(2 * planned_bytes(wildcards))
 
 
 def link_mb(wildcards):
-    return needs.megabytes(linked_bytes(wildcards))
-
-
-def quantize_minutes(wildcards):
-    return needs.minutes(linked_bytes(wildcards), needs.SLOWEST_QUANTIZE_BYTES_PER_SECOND)
+    return needs.megabytes(planned_bytes(wildcards))
 
 
 def verify_mem_mb(wildcards):
-    request = Build(jobs_of(wildcards)).note("request")
-    allowed = request and request.settings.verify_memory
+    allowed = MILL.models.at(wildcards.folder).settings.verify_memory
     return needs.JOB_MEM_MB + (needs.megabytes(allowed) if allowed else needs.VERIFY_MEM_MB)
 
 
 def verify_minutes(wildcards):
-    size = needs.published_bytes(f"{wildcards.folder}{wildcards.target}.provenance.json")
+    size = needs.published_bytes(wildcards.folder + wildcards.target)
     return needs.VERIFY_MINUTES + needs.minutes(3 * size)

@@ -10,9 +10,9 @@ rule summarize:
     input:
         summarized,
     output:
-        table="{folder}summary.tsv",
+        table=MILL_FOLDER + "summary.tsv",
     log:
-        f"{LOGS}summary.log",
+        ".snakemake/weightmill/logs/_{folder}summary.log",
     localrule: True
     conda:
         "../envs/weightmill.yaml"
@@ -22,6 +22,6 @@ rule summarize:
         disk_mb=1,
         runtime=needs.START_MINUTES,
     params:
-        job=job("summarize", SUMMARY),
+        job=mill_job("summarize"),
     shell:
-        "{params.job:q} {log:q} {threads}"
+        "{params.job:q} {log:q} {threads} {output.table:q}"

@@ -1,20 +1,21 @@
 rule export_tokenizer:
-    """Store the tokenizer as a part of its own."""
+    """Write the tokenizer as the format stores it."""
     input:
-        plan=f"{JOBS}/plan_parts.done",
+        plan=ancient(PLAN),
     output:
-        f"{JOBS}/export_tokenizer/{{number}}.done",
+        part=in_steps("export_tokenizer-{key}.part"),
+        checksums=in_steps("export_tokenizer-{key}.part.xxh3"),
     log:
-        f"{JOBS}/export_tokenizer/{{number}}.log",
+        step_log("export_tokenizer-{key}"),
     localrule: True
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
         mem_mb=needs.JOB_MEM_MB,
-        disk_mb=part_mb,
-        runtime=part_minutes,
+        disk_mb=step_mb,
+        runtime=step_minutes,
     params:
-        job=job("make_part"),
+        job=mill_job("make_step"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.part:q}"

@@ -3,9 +3,9 @@ rule verify_output:
     input:
         verified,
     output:
-        verdict="{folder}{target}.verify.json",
+        verdict=target_pattern() + ".verify.json",
     log:
-        f"{LOGS}{{target}}.verify.log",
+        step_log("verify"),
     conda:
         verification_environment
     threads: 4
@@ -14,6 +14,6 @@ rule verify_output:
         disk_mb=1,
         runtime=verify_minutes,
     params:
-        job=job("verify_output", in_own_environment=False),
+        job=mill_job("verify_output", in_own_environment=False),
     shell:
-        "{params.job:q} {log:q} {threads}"
+        "{params.job:q} {log:q} {threads} {output.verdict:q}"

@@ -1,19 +1,21 @@
 rule serialize_weights:
-    """Encode a run of layers into the cache."""
+    """Encode a run of layers."""
     input:
-        plan=f"{JOBS}/plan_parts.done",
+        plan=ancient(PLAN),
     output:
-        f"{JOBS}/serialize_weights/{{number}}.done",
+        part=in_steps("serialize_weights-{key}.part"),
+        checksums=in_steps("serialize_weights-{key}.part.xxh3"),
     log:
-        f"{JOBS}/serialize_weights/{{number}}.log",
+        step_log("serialize_weights-{key}"),
+    priority: step_priority
     conda:
         "../envs/weightmill.yaml"
-    threads: 1
+    threads: step_threads
     resources:
         mem_mb=needs.JOB_MEM_MB,
-        disk_mb=part_mb,
-        runtime=part_minutes,
+        disk_mb=step_mb,
+        runtime=step_minutes,
     params:
-        job=job("make_part"),
+        job=mill_job("make_step"),
     shell:
-        "{params.job:q} {log:q} {threads} {output:q}"
+        "{params.job:q} {log:q} {threads} {output.part:q}"

@@ -1,9 +1,6 @@
-import gc
-
 import package  # noqa: F401
 
-from weightmill.workflow.check import check_source
 from weightmill.workflow.job import run
+from weightmill.workflow.source import check_source
 
-gc.disable()  # A layout is many small objects and no garbage. Collecting takes a third of the time.
-run(lambda job: check_source(job.build))
+run(lambda job: check_source(job.build, job.output))

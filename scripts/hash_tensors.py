@@ -1,6 +1,6 @@
 import package  # noqa: F401
 
-from weightmill.workflow.hashing import hash_tensors
 from weightmill.workflow.job import run
+from weightmill.workflow.source import hash_tensors
 
-run(lambda job: hash_tensors(job.build, job.number, job.threads))
+run(lambda job: hash_tensors(job.build, job.output, job.threads), alone=False)

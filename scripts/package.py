@@ -1,5 +1,6 @@
 """Importing this makes `weightmill` the package that belongs to this workflow."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -11,3 +12,6 @@ else:
     # An installed package holds the workflow. Its folder comes last, so that a job in a conda
     # environment takes all else from that environment.
     sys.path.append(str(WORKFLOW.parent.parent))
+
+if __name__ == "package":  # in a job, where Ctrl-C during the imports would print a traceback
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -3,4 +3,4 @@ import package  # noqa: F401
 from weightmill.workflow.job import run
 from weightmill.workflow.summary import summarize
 
-run(lambda job: summarize(job.build))
+run(lambda job: summarize(job.build.state, job.output))

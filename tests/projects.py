@@ -29,6 +29,13 @@ def parts(run):
     return {rule: count for rule, count in run.jobs.items() if rule in PART_RULES}
 
 
+def refusal(result):
+    """The one plain message of a failed run."""
+    assert result.returncode != 0 and "Traceback" not in result.text, result.text
+    assert result.text.count("\nerror: ") + result.text.startswith("error: ") == 1, result.text
+    return result.text.rpartition("error: ")[2].partition("\n\n")[0]
+
+
 def edit_tensor(shard, layer=1):
     """Flip the lowest bit of a matrix's second byte, leaving the size and the mtime as they are."""
     status = os.stat(shard)

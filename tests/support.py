@@ -1,29 +1,26 @@
 """Building targets in tests: in this process for speed, or through the real workflow."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-import uuid
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
 from weightmill.configuration.values import resolve
-from weightmill.targets import needs_llama_quantize
+from weightmill.targets import TARGETS, needs_calibration
 from weightmill.workflow.build import Build, Request
-from weightmill.workflow.check import check_source
-from weightmill.workflow.download import download_weights
-from weightmill.workflow.encode import make_part
-from weightmill.workflow.hashing import hash_tensors
 from weightmill.workflow.link import link_output
-from weightmill.workflow.plan import plan_parts
+from weightmill.workflow.planning import make_plan
+from weightmill.workflow.programs import measure_quality
 from weightmill.workflow.publish import publish
-from weightmill.workflow.quantize import quantize_gguf
+from weightmill.workflow.steps import make_step
 
 ROOT = Path(__file__).parent.parent
 VECTORS = ROOT / "tests" / "vectors"
@@ -57,34 +54,41 @@ def settings_for(folder, **settings):
     return resolve(given, Path(folder).absolute())
 
 
-def start(folder, target, **settings):
+def start(folder, target, force=False, **settings):
     """A build whose jobs have not run yet."""
     folder = Path(folder).absolute()
-    output = folder / "output" / target
-    state = folder / ".snakemake" / "in-process"
-    job = Build(state / uuid.uuid4().hex / "default" / target)
-    receipt = str(state / f"{target}.receipt")
     resolved = settings_for(folder, **settings)
-    job.save("request", Request(target, f"output/{target}", str(output), resolved, "", receipt))
+    if needs_calibration(TARGETS[target], resolved):
+        resolved = replace(resolved, imatrix=str(build(folder, "imatrix.gguf", **settings)))
+    job = Build(folder / ".snakemake" / "in-process" / target)
+    job.state.mkdir(parents=True, exist_ok=True)
+    path = str(folder / "output" / target)
+    request = Request(target, f"output/{target}", path, resolved, {}, force=force)
+    (job.state / "request.json").write_text(json.dumps({"order": request.as_json()}))
     return job
 
 
 def plan(job):
-    """Run the jobs up to the plan, and return the part jobs that it asks for."""
-    found = check_source(job)
-    if found["download"]:
-        download_weights(job)
-    for batch in range(len(found["hashing"])):
-        hash_tensors(job, batch, threads=2)
-    return plan_parts(job, threads=2)["jobs"]
+    """Run the plan, and return the steps that Snakemake would then run, in order."""
+    made = make_plan(job, threads=2)
+    left = {}
+
+    def visit(name):
+        if not (job.steps / name).exists():
+            step = made.step(name)
+            for needed in step.needs:
+                visit(needed)
+            left[name] = {"name": name, "label": step.label, "rule": name.partition("-")[0]}
+
+    for name in made.linked:
+        visit(name)
+    return list(left.values())
 
 
-def finish(job, parts):
-    for part in parts:
-        make_part(job, part["number"])
+def finish(job, steps):
+    for step in steps:
+        (measure_quality if step["rule"] == "measure_quality" else make_step)(job, step["name"])
     link_output(job)
-    if needs_llama_quantize(job.target, job.request.settings):
-        quantize_gguf(job)
     publish(job)
     return job.output
 

@@ -1,8 +1,8 @@
-# Snakemake loads this by itself. It has no `cores`, which would override -j.
+# Snakemake loads this by itself. It has no `cores`, which would override -j. No result rests on it.
 scheduler: greedy
 max-jobs-per-timespan: 10000/1s
 # A killed run needs no flag and no unlocking: the Snakefile holds a lock that dies with it.
 rerun-incomplete: true
 nolock: true
-# Receipts decide what is stale. Every run's markers have new names, which is no change of input.
+# The orders among the rules' inputs say what is stale, so Snakemake need not read its records.
 rerun-triggers: mtime

@@ -71,4 +71,4 @@ def explain(error: WeightmillError | OSError) -> str:
 
 def warn(message: str) -> None:
     """Say something that the user should know about a build that goes on."""
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    print(f"warning: {message}\n", end="", file=sys.stderr, flush=True)  # in one write

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parent / "example"
+NO_NAME = "none"  # as `model_name`: write no general.name, even for a hub source
 
 
 @dataclass(frozen=True)

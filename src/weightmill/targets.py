@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from weightmill.errors import WeightmillError
-from weightmill.gguf_types import BY_LLAMA_QUANTIZE, GGUF_DTYPES
+from weightmill.gguf_types import FLOATS, GGUF_DTYPES, by_llama_quantize
 from weightmill.settings import Settings
 
 
@@ -15,6 +15,7 @@ class Target:
     settings: tuple[str, ...] = ()  # those that shape its bytes, apart from the inputs
     dtypes: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ("source", "adapter")
+    files: tuple[str, ...] = ()  # the settings that name single files which it reads
     is_folder: bool = False
     has_weights: bool = True
 
@@ -31,19 +32,38 @@ TARGETS = {
         ),
         Target(
             "model.gguf",
-            "weightmill.formats.gguf.write",
+            "weightmill.formats.gguf.derived",
             "serialize_weights",
             (
                 *("dtype", "context_length", "gguf_pre_tokenizer"),
                 *("tensor_types", "task", "model_name"),
             ),
             dtypes=GGUF_DTYPES,
+            files=("imatrix",),
         ),
         Target(
             "mmproj.gguf",
             "weightmill.formats.gguf.projector",
             "serialize_weights",
             ("dtype", "model_name"),
+        ),
+        Target(
+            "imatrix.gguf",
+            "weightmill.formats.gguf.calibration",
+            "serialize_weights",
+            ("context_length", "gguf_pre_tokenizer", "task"),
+            files=("calibration",),
+        ),
+        Target(
+            "release",
+            "weightmill.release.write",
+            "serialize_weights",
+            (
+                *("quants", "context_length", "gguf_pre_tokenizer"),
+                *("tensor_types", "task", "model_name", "max_file_size"),
+            ),
+            files=("imatrix", "evaluation"),
+            is_folder=True,
         ),
         Target(
             "mlx",
@@ -101,6 +121,10 @@ TARGETS = {
 }
 
 SUMMARY = "summary.tsv"
+ENCODING_RULES = (
+    *("dequantize_fp8", "merge_mtp", "export_tokenizer"),
+    *("emit_graph", "serialize_weights", "pack_experts"),
+)
 
 # The setting that holds the hub revision of each input.
 REVISIONS = {"source": "revision", "adapter": "adapter_revision", "quantized": "quantized_revision"}
@@ -115,8 +139,27 @@ def check_dtype(target: Target, settings: Settings) -> None:
         )
 
 
-def needs_llama_quantize(target: Target, settings: Settings) -> bool:
-    return settings.dtype in BY_LLAMA_QUANTIZE and settings.dtype in target.dtypes
+def _gguf_dtypes(target: Target, settings: Settings) -> tuple[str, ...]:
+    return {"model.gguf": (settings.dtype,), "release": settings.quants}.get(target.name, ())
+
+
+def needs_calibration(target: Target, settings: Settings) -> bool:
+    """Whether imatrix.gguf is to be built first. Types of 8 bits and more use no matrix."""
+    dtypes = _gguf_dtypes(target, settings)
+    is_used = bool(set(dtypes) - {*FLOATS, "q8"} or (dtypes and settings.tensor_types))
+    return settings.calibration is not None and (is_used or target.name == "release")
+
+
+def programs_of(target: Target, settings: Settings) -> dict[str, str]:
+    """The programs of llama.cpp that the target would run, by the rule that runs each."""
+    programs = {"imatrix.gguf": {"compute_imatrix": "llama-imatrix"}}.get(target.name, {})
+    if any(
+        by_llama_quantize(each, settings.tensor_types) for each in _gguf_dtypes(target, settings)
+    ):
+        programs["quantize_gguf"] = "llama-quantize"
+    if target.name == "release":
+        programs["measure_reference"] = "llama-perplexity"
+    return programs
 
 
 def verified_with(name: str) -> tuple[str, ...]:

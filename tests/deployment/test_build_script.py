@@ -1,5 +1,6 @@
 """./build in a copy of the project. Its .venv borrows libraries, so that nothing is downloaded."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,10 +38,10 @@ def test_two_first_runs_set_up_once_and_build_the_example(first_runs, example_sh
 
 
 def test_a_later_run_sets_up_nothing_and_passes_its_arguments_on(project, tmp_path):
-    arguments = ["output/model.pap", "--until", "check_source", "--config", "output_dir=output"]
+    arguments = ["output/model.pap", "-v", "--until", "plan", "--config", "output_dir=output"]
     said = build_script(project, *arguments, cwd=tmp_path).text
     assert "setup:" not in said
-    assert "Provided cores: 8" in said
+    assert f"Provided cores: {len(os.sched_getaffinity(0))}" in said
     assert "Provided cores: 3" in build_script(project, "-c3", "-F", *arguments, cwd=tmp_path).text
 
 

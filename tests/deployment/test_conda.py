@@ -34,17 +34,19 @@ def test_jobs_in_the_environment_make_the_same_bytes_and_keys(with_conda, tmp_pa
     assert sha256(tmp_path / "output/model.pap") == example_sha256
     assert result.jobs["serialize_weights"] > 0
     assert result.text.count("Activating conda environment") == result.jobs.total()
-    assert f"python {ROOT}/scripts/make_part.py" in result.text.replace("/python ", "")
+    assert f"python {ROOT}/scripts/make_step.py" in result.text.replace("/python ", "")
 
     local = snakemake(tmp_path / "local", "output/model.pap", cache_dir=tmp_path / ".weightmill")
     assert local.jobs["link_output"] == 1
     assert local.jobs["serialize_weights"] == 0
 
 
-def test_a_k_quant_is_made_and_verified_with_no_llama_cpp_on_path(with_conda, tmp_path):
+def test_llama_quantize_and_verification_need_no_llama_cpp_on_path(
+    with_conda, tmp_path
+):
     require("llama-quantize")
     source = tiny_model("llama", tmp_path / "source", hidden_size=256, intermediate_size=256)
-    settings = {"source": source, "dtype": "q4_k_m"}
+    settings = {"source": source, "dtype": "iq3_m"}
     result = with_conda(tmp_path, "output/model.gguf.verify.json", **settings)
     assert result.jobs["quantize_gguf"] == 1
     local = build(tmp_path / "local", "model.gguf", **settings)

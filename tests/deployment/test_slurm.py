@@ -59,7 +59,7 @@ def test_only_light_rules_run_on_the_submitting_node(cluster_run):
     assert local == {"check_source", "publish_folder"}
     submitted = Counter(map(rule_of, jobs))
     assert submitted["dequantize_fp8"] == SHARDS
-    assert set(submitted) == {"plan_parts", "dequantize_fp8", "link_output"}
+    assert set(submitted) == {"plan", "dequantize_fp8", "link_output"}
     assert {job["JobState"] for job in jobs} == {"COMPLETED"}
 
 
@@ -69,7 +69,7 @@ def test_each_rules_memory_time_and_threads_reach_slurm(cluster_run):
     for rule, body in re.findall(r"^(?:rule|checkpoint) (\w+):\n((?: .*\n)+)", result.text, re.M):
         values = dict(re.findall(r"\b(threads|mem_mb|runtime)(?:: |=)(\d+)", body))
         asked[rule] = int(values.get("threads", 1)), int(values["mem_mb"]), int(values["runtime"])
-    assert asked["plan_parts"][0] > 1
+    assert asked["plan"][0] > 1
     for job in jobs:
         threads, megabytes, minutes = asked[rule_of(job)]
         assert job["CPUs/Task"] == str(threads)

@@ -6,8 +6,6 @@ import os
 import random
 import stat
 import time
-from contextlib import suppress
-from glob import glob
 
 import pytest
 from projects import FP8, NATIVE, assert_published, cached_parts, native_sha256
@@ -17,8 +15,7 @@ from weightmill.cli.main import main
 from weightmill.progress import Progress
 from weightmill.store.blueprint import Span
 from weightmill.store.link import Linker
-from weightmill.store.retiring import freed_in_background, release_pages
-from weightmill.workflow.encode import make_part
+from weightmill.workflow.steps import make_step
 
 DAY = 86400
 
@@ -41,35 +38,13 @@ def missing_parts(folder, dtype):
     return len(plan(start(folder, "model.pap", source=NATIVE, dtype=dtype)))
 
 
-def test_retiring_a_large_file_changes_no_byte_and_leaves_nothing_holding_it(tmp_path):
-    def is_the_old_file(link):
-        with suppress(OSError):  # the process has ended, or is another user's
-            return os.readlink(link) == f"{old} (deleted)"
-
-    old, new = tmp_path / "old", tmp_path / "new"
-    content = random.Random(0).randbytes(1 << 20) * 65
-    with open(old, "wb") as file:
-        file.write(content)
-        os.fsync(file.fileno())
-    release_pages(old)
-    assert old.read_bytes() == content
-    new.write_bytes(b"new")
-    with freed_in_background(old):
-        os.replace(new, old)
-    assert old.read_bytes() == b"new"
-    deadline = time.monotonic() + 60
-    while any(map(is_the_old_file, glob("/proc/[0-9]*/fd/2"))):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @pytest.mark.parametrize("used", [None, lambda position: None], ids=["at once", "gradually"])
 def test_a_file_large_enough_to_be_reserved_has_its_own_bytes_and_no_more(tmp_path, used):
     source = tmp_path / "source"
     source.write_bytes(random.Random(0).randbytes(1_000_003) * 75)
     segments = [b"head", Span(str(source), 1, 75_000_000), b"tail"]
     expected = b"head" + source.read_bytes()[1:75_000_001] + b"tail"
-    linker = Linker({}, Progress("", len(expected)), has_spare_core=True)
+    linker = Linker({}.__getitem__, Progress("", len(expected)), has_spare_core=True)
     assert linker.link(tmp_path / "out", segments, used) == hashlib.sha256(expected).hexdigest()
     assert sha256(tmp_path / "out") == hashlib.sha256(expected).hexdigest()
 
@@ -98,10 +73,11 @@ def test_gc_removes_the_least_recently_used_down_to_a_cap(tmp_path, cache):
 
 def test_gc_clears_what_killed_jobs_left_and_nothing_of_the_users(tmp_path, cache):
     output = build(tmp_path, "model.pap", source=NATIVE)
-    staging = output.with_name(".model.pap.staging")
-    staging.mkdir()
-    left = [cache / "parts" / f".{'0' * 16}.tmp", staging / "half"]
-    foreign = [cache / "parts" / "notes.txt", output.with_name(".notes")]
+    steps, staging = output.with_name("model.pap.steps"), output.with_name(".model.pap.staging")
+    for folder in (staging, steps / "linked"):
+        folder.mkdir()
+    left = [cache / "parts" / f".{'0' * 16}.tmp", staging / "half", steps / "linked" / "model.pap"]
+    foreign = [cache / "parts" / "notes.txt", output.with_name(".notes"), steps / "notes.txt"]
     for path in (*left, *foreign):
         path.write_text("x")
     age(cache, 1)
@@ -118,22 +94,22 @@ def test_gc_spares_what_a_running_build_uses(tmp_path, cache, capsys):
     age(cache, 1)
     job = start(tmp_path, "model.pap", source=NATIVE, dtype="q8")
     job.cache.lease("0123abcd")
-    job.staging.mkdir()
+    (job.steps / "unkept").mkdir()
     held = os.open(job.output.parent, os.O_RDONLY)
     fcntl.flock(held, fcntl.LOCK_EX)
     planned = plan(job)
     for part in planned:
-        make_part(job, part["number"])
+        make_step(job, part["name"])
     main(["gc", "--max-size", "0"])
     os.close(held)
-    assert "Builds are running (1)" in capsys.readouterr().out and job.staging.exists()
+    assert "Builds are running (1)" in capsys.readouterr().out and (job.steps / "unkept").exists()
     assert missing_parts(tmp_path, "q8") == 0 < missing_parts(tmp_path, "f32")
 
 
 def test_a_build_outlives_the_loss_of_its_parts(tmp_path, cache):
     job = start(tmp_path, "model.pap", source=NATIVE)
     for part in plan(job):
-        make_part(job, part["number"])
+        make_step(job, part["name"])
     age(cache, 1)
     main(["gc", "--max-size", "0"])
     assert not cached_parts(cache)
@@ -157,6 +133,8 @@ def test_every_user_of_a_shared_cache_may_use_what_another_wrote(tmp_path, cache
 @pytest.mark.parametrize(("target", "source"), [("model.pap", NATIVE), ("bf16", FP8)])
 def test_keeping_no_parts_gives_the_same_bytes(tmp_path, cache, target, source):
     output = build(tmp_path, target, source=source, keep_parts=False)
-    assert not (cache / "parts").exists() and not list(output.parent.glob(".*"))
+    steps = output.with_name(f"{target}.steps")
+    held = [path for path in steps.rglob("*") if path.is_file() and not path.is_symlink()]
+    assert not (cache / "parts").exists() and {path.suffix for path in held} <= {".json", ".sha256"}
     kept = build(tmp_path / "kept", target, source=source)
     assert assert_published(output) == assert_published(kept)

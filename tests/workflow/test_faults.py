@@ -21,22 +21,16 @@ from projects import (
     edit_tensor,
     native_sha256,
     parts,
+    refusal,
 )
-from support import build, command, finish, plan, require, run, sha256, snakemake, start
+from support import build, command, plan, require, run, sha256, snakemake, start
 
 from weightmill.errors import WeightmillError
-from weightmill.workflow.encode import make_part
+from weightmill.workflow.build import Build
 from weightmill.workflow.link import link_output
-from weightmill.workflow.publish import publish
+from weightmill.workflow.steps import make_step
 
 KILLS = 50
-
-
-def refusal(result):
-    """The one plain message of a failed run."""
-    assert result.returncode != 0 and "Traceback" not in result.text, result.text
-    assert result.text.count("\nerror: ") + result.text.startswith("error: ") == 1, result.text
-    return result.text.rpartition("error: ")[2].partition("\n\n")[0]
 
 
 def background(line):
@@ -151,32 +145,38 @@ def test_kills_at_random_moments(tmp_path):
                 chance.choice([os.kill, os.killpg])(process.pid, signal.SIGKILL)
             process.wait()
             kills += 1
-        assert sha256(file) in files
-        # A folder is replaced by two renames, between which it is absent.
+        # Snakemake removes an output just before the job that renames its successor into place.
+        with suppress(FileNotFoundError):
+            assert sha256(file) in files
         with suppress(FileNotFoundError):
             assert sha256(folder / "SHA256SUMS") in folders
         if kills % 10 == 0:
             seconds = max(seconds, finish_plainly(turn))
 
 
-def test_an_orphan_cannot_publish_over_a_later_run(tmp_path):
-    orphan = start(tmp_path, "model.pap", source=NATIVE, dtype="q8")
-    output = build(tmp_path, "model.pap", source=NATIVE)
-    (orphan.run_folder.parent / "latest").write_text("a later run")
-    with pytest.raises(WeightmillError, match="A later run has taken over"):
-        finish(orphan, plan(orphan))
-    assert assert_published(output) == native_sha256("f16")
+def test_a_run_waits_for_a_job_that_outlived_its_own(tmp_path):
+    snakemake(tmp_path, PAP, source=NATIVE, dtype="q8")
+    (state,) = tmp_path.glob(".snakemake/weightmill/*/model.pap")
+    with Build(state).locked(alone=False):
+        process = background(command(tmp_path, PAP, source=NATIVE))
+        while (tmp_path / f"{PAP}.steps/plan.json").exists():  # until the plan's job starts
+            assert process.poll() is None
+            time.sleep(0.01)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(2)
+        assert not (tmp_path / f"{PAP}.steps/plan.json").exists()
+    assert process.wait() == 0
+    assert assert_published(tmp_path / PAP) == native_sha256("f16")
 
 
-@pytest.mark.parametrize("moment", ["before encoding", "before the link", "before publishing"])
+@pytest.mark.parametrize("moment", ["before encoding", "before the link"])
 def test_a_source_that_changes_during_the_build(tmp_path, moment):
     source = copy_of(NATIVE, tmp_path / "source")
     job = start(tmp_path, "model.pap", source=source)
     planned = plan(job)
     steps = {
-        "before encoding": lambda: [make_part(job, part["number"]) for part in planned],
+        "before encoding": lambda: [make_step(job, part["name"]) for part in planned],
         "before the link": lambda: link_output(job),
-        "before publishing": lambda: publish(job),
     }
     with pytest.raises(WeightmillError, match="changed during the build"):
         for name, step in steps.items():
@@ -200,7 +200,7 @@ def test_a_disk_that_fills_during_the_link(tmp_path):
     assert assert_published(tmp_path / PAP) == native_sha256("q8")
     assert not parts(snakemake(tmp_path, PAP, source=NATIVE, dtype="f32"))
     assert assert_published(tmp_path / PAP) == native_sha256("f32")
-    assert not list((tmp_path / "output").glob(".*"))
+    assert not list((tmp_path / "output").rglob(".*"))
 
 
 @pytest.mark.parametrize("folder", ["output", ".weightmill"])

@@ -19,7 +19,9 @@ from projects import (
     native_sha256,
     parts,
 )
-from support import build, sha256, snakemake
+from support import build, sha256, snakemake, start
+
+from weightmill.workflow.source import check_source, hash_tensors
 
 
 @pytest.fixture
@@ -104,17 +106,23 @@ def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
     assert sha256(tmp_path / "work" / PAP) == native_sha256("q8")
 
 
-def test_a_large_source_is_hashed_in_batches_and_only_where_it_changed(tmp_path):
-    workflow, source = copy_of_workflow(tmp_path / "workflow"), copy_of(FP8, tmp_path / "source")
-    check = workflow / "src/weightmill/workflow/check.py"
-    check.write_text(check.read_text().replace("JOB_BYTES = 16 << 30", "JOB_BYTES = 1"))
-    run = snakemake(tmp_path, "output/bf16", workflow=workflow, source=source)
-    assert run.jobs["hash_tensors"] == 2
+def test_a_cluster_hashes_in_batches_and_only_what_changed(
+    tmp_path, monkeypatch
+):
+    def batches():
+        job = start(tmp_path, "bf16", source=source)
+        check_source(job, tmp_path / "findings.json")
+        found = json.loads((tmp_path / "findings.json").read_text())
+        for number in range(len(found["hashing"])):
+            hash_tensors(job, tmp_path / f"hash_tensors-{number}.json", threads=2)
+        return len(found["hashing"]), found["bytes"] > 0
+
+    monkeypatch.setattr("weightmill.workflow.source.HASHING_JOB_BYTES", 1)
+    source = copy_of(FP8, tmp_path / "source")
+    assert batches() == (2, True)
+    assert batches() == (0, False)
     edit_tensor(sorted(source.glob("*.safetensors"))[0], layer=0)
-    run = snakemake(tmp_path, "output/bf16", workflow=workflow, source=source)
-    assert run.jobs["hash_tensors"] == 0 and parts(run) == {"dequantize_fp8": 1}
-    afresh = build(tmp_path / "afresh", "bf16", source=source)
-    assert assert_published(tmp_path / "output/bf16") == assert_published(afresh)
+    assert batches() == (0, True)  # A single batch is left to the plan's own job.
 
 
 def test_a_damaged_or_deleted_output_is_repaired(tmp_path, source, built):
@@ -168,7 +176,7 @@ def test_a_weight_edit_leaves_the_graph_and_the_tokenizer_alone(tmp_path):
 
 def test_a_dry_run_changes_nothing(tmp_path, source, built):
     def listing():
-        paths = [*built.parent.iterdir(), *(tmp_path / ".weightmill").rglob("*")]
+        paths = [*built.parent.rglob("*"), *(tmp_path / ".weightmill").rglob("*")]
         return {path: path.stat().st_ctime_ns for path in paths}
 
     before = listing()

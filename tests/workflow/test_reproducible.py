@@ -21,7 +21,7 @@ def test_folder_jobs_seed_locale_and_kernels_change_no_byte(tmp_path):
     env = {"PYTHONHASHSEED": "2", "WEIGHTMILL_KERNELS": "numpy", "TZ": "Asia/Tokyo", "LC_ALL": "C"}
     line = command(other, *targets, "-j1", source="checkpoint/", dtype="q8")
     run(line, env=env, cwd=tmp_path, umask=0o077)
-    names = sorted(path.name for path in (other / "output").iterdir())
+    names = sorted(path.name for path in (other / "output").iterdir() if path.is_file())
     assert len(names) == 6
     for name in names:
         content = (other / "output" / name).read_bytes()

@@ -37,7 +37,7 @@ def test_a_verdict_is_cached_and_follows_its_output(tmp_path):
 
 def test_a_failed_check_fails_the_build_and_leaves_its_evidence(tmp_path):
     workflow = copy_of_workflow(tmp_path / "workflow")
-    recipe = workflow / "src" / "weightmill" / "recipes" / "floats.py"
+    recipe = workflow / "src" / "weightmill" / "tensors" / "recipes" / "floats.py"
     recipe.write_text(recipe.read_text().replace("cast(chunk,", "cast(-chunk,"))
     run = snakemake(tmp_path, VERDICT, check=False, workflow=workflow, source=NATIVE)
     assert run.returncode != 0 and "model.pap failed verification" in run.text

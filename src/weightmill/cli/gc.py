@@ -12,6 +12,7 @@ from weightmill.progress import human_size
 from weightmill.store.atomic import remove, try_lock
 from weightmill.store.collect import KINDS, LEFTOVERS, choose, survey
 from weightmill.targets import TARGETS
+from weightmill.workflow.steps import unfinished
 
 AGE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]?)")
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "": 86400, "w": 7 * 86400}
@@ -49,12 +50,12 @@ def main(args: argparse.Namespace) -> int:
     print(f"{verb} {len(removed):,} entries ({human_size(freed)}), leaving {human_size(left)}.")
     if found.running:
         print(f"Builds are running ({found.running}), so what they may need was left alone.")
-    for folder, size in _clear_staging(output_dir_of(args), args.dry_run):
+    for folder, size in _clear_unfinished(output_dir_of(args), args.dry_run):
         print(f"{verb} the unfinished {folder} ({human_size(size)}).")
     return 0
 
 
-def _clear_staging(outputs: Path, dry_run: bool) -> list[tuple[Path, int]]:
+def _clear_unfinished(outputs: Path, dry_run: bool) -> list[tuple[Path, int]]:
     """A run holds the lock of its output folder from start to end."""
     if not outputs.is_dir():
         return []
@@ -63,12 +64,17 @@ def _clear_staging(outputs: Path, dry_run: bool) -> list[tuple[Path, int]]:
         if not try_lock(descriptor):
             return []
         cleared = []
-        for pattern in (f"{row}.{name}.staging" for row in ("", "*/") for name in TARGETS):
-            for folder in outputs.glob(pattern):
-                files = [path for path in folder.rglob("*") if path.is_file()]
-                cleared.append((folder, sum(path.stat().st_size for path in files)))
-                if not dry_run:
-                    remove(folder)
+        for name in (f"{row}{target}.steps" for row in ("", "*/") for target in TARGETS):
+            for steps in outputs.glob(name):
+                for path in unfinished(steps):
+                    files = [each for each in (path, *path.rglob("*")) if each.is_file()]
+                    cleared.append((path, sum(each.lstat().st_size for each in files)))
+        # Where the first release kept its unfinished work.
+        for name in (f"{row}.{target}.staging" for row in ("", "*/") for target in TARGETS):
+            for path in outputs.glob(name):
+                cleared.append((path, sum(each.lstat().st_size for each in path.rglob("*"))))
+        for path, _ in () if dry_run else cleared:
+            remove(path)
         return cleared
     finally:
         os.close(descriptor)

@@ -24,22 +24,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words[:1] == ["build"]:
-        from weightmill.cli.build import become_snakemake
-
-        become_snakemake(words[1:])
-    parser = argparse.ArgumentParser(prog="weightmill", description="Make for model weights.")
-    parser.add_argument("--version", action="version", version=f"weightmill {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
-        if words[:1] == [name]:  # the others' imports would only slow this one
-            module = importlib.import_module(f"weightmill.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(main=module.main)
-    args = parser.parse_args(words)
     try:
-        status: int = args.main(args)
+        status = _run(words)
         sys.stdout.flush()
     except BrokenPipeError:  # a reader such as head has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,3 +36,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] == ["build"]:  # whose arguments are Snakemake's
+        from weightmill.cli.build import main as build
+
+        return build(words[1:])
+    parser = argparse.ArgumentParser(prog="weightmill", description="Make for model weights.")
+    parser.add_argument("--version", action="version", version=f"weightmill {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if words[:1] == [name]:  # the others' imports would only slow this one
+            module = importlib.import_module(f"weightmill.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(main=module.main)
+    args = parser.parse_args(words)
+    return int(args.main(args))

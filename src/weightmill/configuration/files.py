@@ -24,7 +24,7 @@ TOO_DEEP = f"This is nested over the limit of {DEEPEST_NESTING} levels."
 BACKSLASHES = "In double quotes a backslash starts an escape: put a path in single quotes."
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
+def read_config(path: str | Path, section_only: bool = False) -> dict[str, Any]:
     """The settings of a YAML or JSON file, not yet validated. One left blank is None."""
     try:
         text = read_text(Path(path), LARGEST_CONFIG_BYTES, "a config file")
@@ -34,6 +34,8 @@ def read_config(path: str | Path) -> dict[str, Any]:
     if root is None or root.tag == f"{TAG}null":
         return {}
     top = root.value if isinstance(root, yaml.MappingNode) else []
+    if section_only and all(key.value != SECTION for key, _ in top):
+        return {}
     if any(key.value == "__use_yte__" for key, _ in top):
         return _templated(path)
     if ours := [(key, value) for key, value in top if key.value == SECTION]:

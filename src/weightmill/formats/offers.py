@@ -16,7 +16,10 @@ def describe(target: Target, sources: Sources, settings: Settings) -> Layout | F
     try:
         check_dtype(target, settings)
         return _layout(target, sources, settings)
-    except WrongTarget as refusal:
+    except WeightmillError as refusal:
+        sources.doubt_headers()
+        if not isinstance(refusal, WrongTarget):
+            raise
         others = ", ".join(possible_targets(sources, settings, but=target.name))
         offer = f"This source can give: {others}." if others else "This source gives no target."
         raise WrongTarget(f"{refusal}\n{offer}") from None
@@ -30,7 +33,7 @@ def possible_targets(sources: Sources, settings: Settings, but: str = "") -> lis
     for target in TARGETS.values():
         try:
             with redirect_stderr(io.StringIO()):  # warnings about targets that nobody asked for
-                if target.name == but:
+                if target.name in (but, "imatrix.gguf", "release"):  # made of model.gguf
                     continue
                 if target.name == "merged" and settings.quantized is None:
                     if not mtp_prefixes(sources.source.config, list(sources.source.tensors)):

@@ -7,10 +7,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from weightmill.formats.provenance import read_provenance
 from weightmill.progress import human_size
 from weightmill.report.plot import error_by_layer
 from weightmill.verification.document import read_document
-from weightmill.workflow.provenance import read_provenance
 
 PAGE, PLOT = "summary.html", "error_by_layer.png"
 MOST_FILES = 40

@@ -23,6 +23,7 @@ class Cached(NamedTuple):
     nbytes: int
 
 
+WHOLE = ""  # the name of a file target's one file
 Segment = bytes | Span | Cached
 
 
@@ -66,40 +67,47 @@ class Literal:
 
 @dataclass(frozen=True)
 class Part:
-    """One job's work. Its key is `template` and the digests of `spans`."""
+    """What is cached as one. Its key is `template`, and the digests of `spans` or of `model`."""
 
-    rule: str
+    rule: str | None  # None if the job of its batch encodes it
     label: str
     template: str  # the recipes and their code
     spans: tuple[Span, ...]
-    nbytes: int
-    # In a folder, the job also makes files from the part, and from spans that it only copies.
-    files_template: str = ""
-    copied: tuple[Span, ...] = ()
-    files_nbytes: int = 0
+    nbytes: int  # for a derived part, only a guess
+    model: int | None = None  # the batch that a program derives it from
 
 
 @dataclass(frozen=True)
 class Work:
-    """What only a part's own job needs."""
+    """What only the job that encodes a part needs."""
 
     producers: Sequence[Producer]
-    modules: tuple[str, ...]
-    code: str  # the digest of `modules` that went into the template
-    files: dict[str, list[Segment]]
+    code_files: tuple[str, ...]
+    code: str  # their digest, as it went into the template
+
+
+@dataclass(frozen=True)
+class Files:
+    """A batch of files, joined from literal bytes, source spans and sections of parts."""
+
+    rule: str | None  # None if the link, or a derived part's job, joins them
+    label: str
+    template: str  # their names and literal bytes
+    reads: tuple[Span | int, ...]  # each span that is copied and each part's number, in order
+    nbytes: int
+    dtype: str | None = None
+
+    @property
+    def parts(self) -> list[int]:
+        return list(dict.fromkeys(read for read in self.reads if isinstance(read, int)))
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """A part comes after the batch that it is derived from, and a batch after its parts."""
+
     parts: list[Part]
-    segments: list[Segment]  # a file target's bytes
+    batches: list[Files]  # the last one is a file target's
     small_files: dict[str, bytes]  # a folder target's
     names: dict[Span, str]  # every span that is read, and its tensor's name
-
-    @property
-    def nbytes(self) -> int:
-        return (
-            sum(map(length, self.segments))
-            + sum(part.files_nbytes for part in self.parts)
-            + sum(map(len, self.small_files.values()))
-        )
+    reference: int | None = None  # the part that a release is measured against

@@ -1,6 +1,10 @@
 """The files that `sha256sum -c` reads."""
 
+import re
+from collections.abc import Mapping
+
 SUMS = "SHA256SUMS"
+ESCAPES = {"\\\\": "\\", "\\n": "\n", "\\r": "\r"}
 
 
 def checksum_line(sha256: str, name: str) -> bytes:
@@ -8,3 +12,16 @@ def checksum_line(sha256: str, name: str) -> bytes:
     escaped = name.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
     mark = "" if escaped == name else "\\"
     return f"{mark}{sha256}  {escaped}\n".encode(errors="surrogateescape")
+
+
+def pack_checksums(files: Mapping[str, str]) -> bytes:
+    return b"".join(checksum_line(files[name], name) for name in sorted(files))
+
+
+def parse_checksums(data: bytes) -> dict[str, str]:
+    """The SHA-256 of each name. A line of another form is left out."""
+    text = data.decode(errors="surrogateescape")
+    return {
+        re.sub(r"\\[\\nr]", lambda found: ESCAPES[found[0]], name) if mark else name: sha256
+        for mark, sha256, name in re.findall(r"^(\\?)([0-9a-f]{64})  (.+)$", text, re.MULTILINE)
+    }

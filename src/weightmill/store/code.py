@@ -1,60 +1,78 @@
 """Digests of our own code, so that editing a step rebuilds what the step made."""
 
+import ast
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 from blake3 import blake3
 
 PACKAGE = Path(__file__).parent.parent
-IMPORT = re.compile(rb"^\s*from (weightmill[\w.]*) import \(?\s*(\w+)", re.MULTILINE)
 # These only word messages.
 SHAPES_NO_BYTES = {"weightmill.errors", "weightmill.progress"}
 
 
-def _file(module: str) -> Path:
-    return PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py")
-
-
 @cache
-def _source(path: Path) -> bytes:
-    return path.read_bytes()
+def _source(name: str) -> bytes:
+    return (PACKAGE / name).read_bytes()
 
 
-def _digest(paths: Iterable[Path]) -> str:
+def files_digest(names: Iterable[str]) -> str:
+    """Of files named from the top of the package."""
     hasher = blake3()
-    for path in sorted(paths):
-        hasher.update(f"{path.relative_to(PACKAGE)} {len(_source(path))}\n".encode())
-        hasher.update(_source(path))
+    for name in sorted(names):
+        hasher.update(f"{name} {len(_source(name))}\n".encode())
+        hasher.update(_source(name))
     return hasher.hexdigest()
 
 
+def imports(source: bytes) -> Iterator[str]:
+    """Every dotted name that an import statement may mean as a module."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 @cache
-def steps_digest(modules: tuple[str, ...]) -> str:
-    """Covers the modules, all that they import from this package, and the C of their kernels."""
-    files: set[Path] = set()
-    pending = [module for module in modules if module.startswith("weightmill.")]
+def _imported_by(name: str) -> list[str]:
+    return list(imports(_source(name)))
+
+
+@cache
+def files_of(modules: tuple[str, ...]) -> tuple[str, ...]:
+    """The modules, all that they import from this package, and the C of their kernels."""
+    names: set[str] = set()
+    pending = list(modules)
     while pending:
         module = pending.pop()
-        path = _file(module)
-        if module in SHAPES_NO_BYTES or path in files or not path.is_file():
+        if not module.startswith("weightmill.") or module in SHAPES_NO_BYTES:
             continue
-        files.add(path)
-        for package, name in IMPORT.findall(_source(path)):
-            pending += [package.decode(), f"{package.decode()}.{name.decode()}"]
+        name = "/".join(module.split(".")[1:]) + ".py"
+        path = PACKAGE / name
+        if name in names or not path.is_file():
+            continue
+        names.add(name)
+        pending += _imported_by(name)
         if path.with_suffix(".c").is_file():
-            files |= {path.with_suffix(".c"), *path.parent.glob("*.h")}
-            files |= set(path.parent.glob("module.c"))
-    return _digest(files)
+            for pattern in (f"{path.stem}*.c", "*.h", "module.c"):
+                names |= {str(file.relative_to(PACKAGE)) for file in path.parent.glob(pattern)}
+    return tuple(sorted(names))
 
 
 @cache
 def package_digest(leaving_out: tuple[str, ...]) -> str:
-    """Covers the whole package but for the named subpackages."""
-    files = []
-    for folder, inner, names in os.walk(PACKAGE):
+    """Covers the whole package but for the named folders and files."""
+    names = []
+    for folder, inner, files in os.walk(PACKAGE):
         inner[:] = [name for name in inner if name not in (*leaving_out, "__pycache__")]
-        files += [Path(folder, name) for name in names if name.endswith((".py", ".c", ".h"))]
-    return _digest(files)
+        place = folder[len(str(PACKAGE)) + 1 :]
+        names += [
+            os.path.join(place, name)
+            for name in files
+            if name.endswith((".py", ".c", ".h", ".txt")) and name not in leaving_out
+        ]
+    return files_digest(names)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from blake3 import blake3
 
@@ -19,6 +20,14 @@ TASK_BYTES = 32 << 20
 def digest_of(*values: object) -> str:
     """A key for plain values."""
     return blake3(ascii(values).encode()).hexdigest()
+
+
+def digest_of_file(path: str | Path) -> str:
+    hasher = blake3()
+    with open(path, "rb") as file:
+        while chunk := file.read(BUFFER_BYTES):
+            hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def _record_key(path: str, known: Signature) -> str:

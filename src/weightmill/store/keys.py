@@ -19,7 +19,7 @@ def _keyed_fields(kind: Any) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if field.name != "name")
 
 
-class Speller:
+class Keys:
     """Spells recipes, and notes the spans and the code that they use."""
 
     def __init__(self) -> None:

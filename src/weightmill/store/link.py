@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
@@ -29,7 +29,7 @@ class Linker:
     """Writes files. SHA-256 has a thread of its own, which helps the writer when it is ahead."""
 
     def __init__(
-        self, entries: Mapping[int, Entry], progress: Progress, has_spare_core: bool = False
+        self, entries: Callable[[int], Entry], progress: Progress, has_spare_core: bool = False
     ) -> None:
         self.entries, self.progress, self.has_spare_core = entries, progress, has_spare_core
         self.hashing = ThreadPoolExecutor(1)
@@ -85,7 +85,7 @@ class Linker:
 class _Reader:
     """Reads one segment, and holds a cached one to its checksum."""
 
-    def __init__(self, segment: Segment, entries: Mapping[int, Entry]) -> None:
+    def __init__(self, segment: Segment, entries: Callable[[int], Entry]) -> None:
         self.segment, self.hasher = segment, xxh3_64()
         self.descriptor, self.offset = -1, 0
         if isinstance(segment, bytes):
@@ -95,7 +95,7 @@ class _Reader:
         if isinstance(segment, Span):
             self.descriptor, self.offset = os.open(segment.path, os.O_RDONLY), segment.offset
             return
-        entry = entries[segment.part]
+        entry = entries(segment.part)
         self.offset = entry.offsets[segment.section]
         self.checksum = entry.checksums[segment.section]
         try:

@@ -1,15 +1,18 @@
 """Cutting a layout into parts.
 
-The cut depends on names and sizes alone, so an edited tensor changes one part and no boundary.
+The cut depends on names and shapes alone, so neither an edited tensor nor a tensor's own type
+moves a boundary.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from weightmill.layout import Export, Folder, Layout, Piece, Section
+from weightmill.layout import Batch, Derived, Export, Folder, Layout, Piece, Section
 from weightmill.store.blueprint import (
+    WHOLE,
     Blueprint,
     Cached,
+    Files,
     Literal,
     Part,
     Producer,
@@ -19,30 +22,32 @@ from weightmill.store.blueprint import (
     length,
     outline,
 )
-from weightmill.store.code import steps_digest
+from weightmill.store.code import files_digest, files_of
 from weightmill.store.digests import digest_of
-from weightmill.store.keys import Speller
+from weightmill.store.keys import Keys
 from weightmill.tensors.recipes.recipe import Recipe
 from weightmill.tensors.recipes.tensor import Stored
 
-# A job's start costs as much as encoding about 100 MB, so parts are few. There are several even
-# in a small model, so that fine-tunes share some, and none is so large that a kill loses much.
-FEWEST_PARTS, USUAL_PARTS = 4, 12
-SMALLEST_PART_BYTES, LARGEST_PART_BYTES = 200 << 20, 2 << 30
+# A job's start costs as much as encoding about 30 million values, so parts are few. Their number
+# is a power of two, so that the usual numbers of cores end together. There are several even in a
+# small model, so that fine-tunes share some, and none is so large that a kill loses much.
+FEWEST_PARTS, USUAL_PARTS = 4, 8
+SMALL_MODEL_VALUES, LARGEST_PART_VALUES = 400_000_000, 1 << 29
 
 LAYER = re.compile(r"(?:^l|^(.*?)\.)(\d+)\.")
 Layer = tuple[str, int]
 OUTSIDE_LAYERS: Layer = ("", -1)
+CUT_RULES = ("serialize_weights", "export_tokenizer", "emit_graph")
 
-# Takes each part's work as soon as it is known, so that a huge layout is never held twice.
-Keeper = Callable[[int, Work], None]
+# Takes what only one job needs as soon as it is known, so that a huge layout is never held twice.
+Keeper = Callable[[str, object], None]
 
 
 class _Gatherer:
     """The distinct recipes of one part."""
 
-    def __init__(self, number: int, label: str, rule: str, speller: Speller) -> None:
-        self.number, self.label, self.rule, self.speller = number, label, rule, speller
+    def __init__(self, number: int, label: str, rule: str | None, keys: Keys) -> None:
+        self.number, self.label, self.rule, self.keys = number, label, rule, keys
         self.producers: list[Producer] = []
         self.spellings: list[str] = []
         self.spans: list[Span] = []
@@ -55,7 +60,7 @@ class _Gatherer:
         if placed := self.by_identity.get(id(producer)):
             return placed
         spans: list[Span] = []
-        content = (self.speller.spell(producer, spans, self.kinds), tuple(spans))
+        content = (self.keys.spell(producer, spans, self.kinds), tuple(spans))
         if content not in self.by_content:
             sizes = enumerate(producer.sizes, self.sections)
             self.by_content[content] = [Cached(self.number, *size) for size in sizes]
@@ -66,39 +71,89 @@ class _Gatherer:
             self.by_identity[id(producer)] = self.by_content[content]
         return self.by_content[content]
 
-    def finish(self, files: dict[str, list[Segment]], keep: Keeper) -> Part:
-        modules = tuple(sorted({kind.__module__ for kind in self.kinds}))
-        code = steps_digest(modules)
-        keep(self.number, Work(self.producers, modules, code, files))
+    def finish(self, keep: Keeper) -> Part:
+        code_files = files_of(tuple(sorted({kind.__module__ for kind in self.kinds})))
+        code = files_digest(code_files)
+        keep(f"part-{self.number}", Work(self.producers, code_files, code))
+        nbytes = sum(sum(producer.sizes) for producer in self.producers)
+        template = digest_of(code, self.spellings)
+        return Part(self.rule, self.label, template, tuple(self.spans), nbytes)
+
+
+class _Cutter:
+    def __init__(self, keep: Keeper) -> None:
+        self.keep, self.keys = keep, Keys()
+        self.parts: list[Part] = []
+        self.batches: list[Files] = []
+
+    def add(self, batch: Batch, rule: str | None, part_rule: str | None, is_cut: bool) -> int:
+        """`rule` joins the files, and `part_rule` encodes each part in a job of its own."""
+        pieces = [piece for file in batch.files.values() for piece in file]
+        derived = {piece: self.derive(piece) for piece in pieces if isinstance(piece, Derived)}
+        gatherers: list[_Gatherer] = []
+        home: dict[Layer | str, _Gatherer] = {}
+
+        def gather(label: str, by: str | None, members: Iterable[Layer | str]) -> None:
+            gatherers.append(_Gatherer(len(self.parts) + len(gatherers), label, by, self.keys))
+            home.update(dict.fromkeys(members, gatherers[-1]))
+
+        def gatherer_of(piece: Recipe | Export) -> _Gatherer:
+            if is_cut:
+                return home[piece.rule if isinstance(piece, Export) else _layer(piece)]
+            if not gatherers:
+                gather(batch.label, None, ())
+            return gatherers[0]
+
+        if is_cut:
+            for run in _runs_of_layers(pieces):
+                gather(_label(run), part_rule, run)
+            for export in sorted({piece.rule for piece in pieces if isinstance(piece, Export)}):
+                gather(export.partition("_")[2], part_rule and export, [export])
+        files = {
+            name: self._segments(file, gatherer_of, derived) for name, file in batch.files.items()
+        }
+        self.parts += [gatherer.finish(self.keep) for gatherer in gatherers]
+        self.keep(f"batch-{len(self.batches)}", files)
         segments = [segment for file in files.values() for segment in file]
-        return Part(
-            self.rule,
-            self.label,
-            digest_of(code, self.spellings),
-            tuple(self.spans),
-            sum(sum(producer.sizes) for producer in self.producers),
-            digest_of([(name, outline(file)) for name, file in files.items()]),
-            tuple(segment for segment in segments if isinstance(segment, Span)),
-            sum(map(length, segments)),
+        template = digest_of([(name, outline(file)) for name, file in files.items()])
+        reads = tuple(
+            segment if isinstance(segment, Span) else segment.part
+            for segment in segments
+            if not isinstance(segment, bytes)
         )
+        nbytes = sum(map(length, segments))
+        self.batches.append(Files(rule, batch.label, template, reads, nbytes, batch.dtype))
+        return len(self.batches) - 1
 
+    def derive(self, piece: Derived) -> int:
+        model = self.add(Batch("the unquantised model", {WHOLE: piece.model}), None, None, True)
+        label, guess = piece.rule.partition("_")[2], self.batches[model].nbytes // 8
+        template = digest_of(piece.rule, piece.arguments)
+        self.keep(f"part-{len(self.parts)}", (piece.rule, model, piece.arguments))
+        self.parts.append(Part(piece.rule, label, template, (), guess, model))
+        return len(self.parts) - 1
 
-def _segments(
-    pieces: Iterable[Piece], speller: Speller, gatherer_of: Callable[[Recipe | Export], _Gatherer]
-) -> list[Segment]:
-    segments: list[Segment] = []
-    for piece in pieces:
-        if isinstance(piece, bytes):
-            segments.append(piece)
-        elif isinstance(piece, Section):
-            segments.append(gatherer_of(piece.recipe).place(piece.recipe)[piece.number])
-        elif isinstance(piece, Stored):
-            segments.append(speller.span(piece))
-        elif isinstance(piece, Export):
-            segments += gatherer_of(piece).place(Literal(piece.data))
-        else:
-            segments += gatherer_of(piece).place(piece)
-    return segments
+    def _segments(
+        self,
+        pieces: Iterable[Piece],
+        gatherer_of: Callable[[Recipe | Export], _Gatherer],
+        derived: Mapping[Derived, int],
+    ) -> list[Segment]:
+        segments: list[Segment] = []
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                segments.append(piece)
+            elif isinstance(piece, Section):
+                segments.append(gatherer_of(piece.recipe).place(piece.recipe)[piece.number])
+            elif isinstance(piece, Stored):
+                segments.append(self.keys.span(piece))
+            elif isinstance(piece, Export):
+                segments += gatherer_of(piece).place(Literal(piece.data))
+            elif isinstance(piece, Derived):
+                segments.append(Cached(derived[piece], 0, self.parts[derived[piece]].nbytes))
+            else:
+                segments += gatherer_of(piece).place(piece)
+        return segments
 
 
 def _layer(recipe: Recipe) -> Layer:
@@ -106,17 +161,20 @@ def _layer(recipe: Recipe) -> Layer:
     return (found[1] or "", int(found[2])) if found else OUTSIDE_LAYERS
 
 
-def _runs_of_layers(recipes: Iterable[Recipe]) -> list[list[Layer]]:
-    sizes: dict[Layer, int] = {}
-    for recipe in recipes:
-        sizes[_layer(recipe)] = sizes.get(_layer(recipe), 0) + recipe.nbytes
-    outside = [[OUTSIDE_LAYERS]] if sizes.pop(OUTSIDE_LAYERS, None) is not None else []
-    total = sum(sizes.values())
-    count = min(USUAL_PARTS, total // SMALLEST_PART_BYTES)
-    count = max(FEWEST_PARTS, count, total // LARGEST_PART_BYTES)
+def _runs_of_layers(pieces: Iterable[Piece]) -> list[list[Layer]]:
+    values: dict[Layer, int] = {}
+    for piece in pieces:
+        recipe = piece.recipe if isinstance(piece, Section) and not piece.number else piece
+        if isinstance(recipe, Recipe):
+            values[_layer(recipe)] = values.get(_layer(recipe), 0) + recipe.tensor.size
+    outside = [[OUTSIDE_LAYERS]] if values.pop(OUTSIDE_LAYERS, None) is not None else []
+    total = sum(values.values())
+    count = FEWEST_PARTS if total < SMALL_MODEL_VALUES else USUAL_PARTS
+    while total > count * LARGEST_PART_VALUES:
+        count *= 2
     runs: dict[int, list[Layer]] = {}
     before = 0
-    for layer, size in sorted(sizes.items()):
+    for layer, size in sorted(values.items()):
         runs.setdefault((2 * before + size) * count // (2 * total + 1), []).append(layer)
         before += size
     return outside + list(runs.values())
@@ -128,41 +186,15 @@ def _label(run: Sequence[Layer]) -> str:
     return f"layer {run[0][1]}" if len(run) == 1 else f"layers {run[0][1]} to {run[-1][1]}"
 
 
-def _partition_file(layout: Layout, rule: str, keep: Keeper) -> Blueprint:
-    pieces, speller = list(layout), Speller()
-    recipes = [piece.recipe if isinstance(piece, Section) else piece for piece in pieces]
-    gatherers: list[_Gatherer] = []
-    home: dict[Layer | str, _Gatherer] = {}
-    for run in _runs_of_layers(recipe for recipe in recipes if isinstance(recipe, Recipe)):
-        gatherers.append(_Gatherer(len(gatherers), _label(run), rule, speller))
-        home.update(dict.fromkeys(run, gatherers[-1]))
-    for export in sorted({piece.rule for piece in pieces if isinstance(piece, Export)}):
-        gatherers.append(_Gatherer(len(gatherers), export.partition("_")[2], export, speller))
-        home[export] = gatherers[-1]
-    segments = _segments(
-        pieces,
-        speller,
-        lambda piece: home[piece.rule if isinstance(piece, Export) else _layer(piece)],
-    )
-    parts = [gatherer.finish({}, keep) for gatherer in gatherers]
-    return Blueprint(parts, segments, {}, speller.names)
-
-
-def _partition_folder(folder: Folder, rule: str, keep: Keeper) -> Blueprint:
-    speller = Speller()
-    parts: list[Part] = []
-    for batch in folder.batches:
-        gatherer = _Gatherer(len(parts), batch.label, rule, speller)
-
-        def this_part(_: Recipe | Export, gatherer: _Gatherer = gatherer) -> _Gatherer:
-            return gatherer
-
-        files = {name: _segments(file, speller, this_part) for name, file in batch.files.items()}
-        parts.append(gatherer.finish(files, keep))
-    return Blueprint(parts, [], dict(folder.small_files), speller.names)
-
-
 def partition(layout: Layout | Folder, rule: str, keep: Keeper) -> Blueprint:
-    if isinstance(layout, Folder):
-        return _partition_folder(layout, rule, keep)
-    return _partition_file(layout, rule, keep)
+    """One of CUT_RULES encodes runs of layers. Any other rule makes a whole batch in one job."""
+    cutter, is_cut = _Cutter(keep), rule in CUT_RULES
+    if not isinstance(layout, Folder):
+        cutter.add(Batch("the file", {WHOLE: list(layout)}), None, rule, True)
+        return Blueprint(cutter.parts, cutter.batches, {}, cutter.keys.names)
+    for batch in layout.batches:
+        cutter.add(batch, "assemble_files" if is_cut else rule, rule, is_cut)
+    reference = cutter.derive(layout.reference) if layout.reference else None
+    keep("facts", layout.facts)
+    small_files = dict(layout.small_files)
+    return Blueprint(cutter.parts, cutter.batches, small_files, cutter.keys.names, reference)

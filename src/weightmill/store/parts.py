@@ -1,9 +1,11 @@
 """Cached parts: encoded bytes under their key, each section with its checksum."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from weightmill.store.blueprint import Producer
 from weightmill.store.cache import Cache
 from weightmill.store.space import reserve
 
-BUFFER_BYTES = 1 << 20
+BUFFER_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Entry:
     path: Path
     sizes: list[int]
     checksums: list[int]
+    tools: dict[str, str] = field(default_factory=dict)  # other programs that shaped its bytes
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -36,14 +39,15 @@ def find_part(cache: Cache, key: str) -> Entry | None:
     seal = cache.recall("parts", key)
     if seal is None:
         return None
-    entry = Entry(key, cache.root / "parts" / key, seal["sizes"], seal["checksums"])
+    path = cache.root / "parts" / key
+    entry = Entry(key, path, seal["sizes"], seal["checksums"], seal.get("tools", {}))
     try:
         status = entry.path.stat()
         if status.st_size != sum(entry.sizes):
             return None
         # Another mtime is either a write or a copied cache.
         if status.st_mtime_ns != seal["mtime"]:
-            if _checksums(entry) != entry.checksums:
+            if section_checksums(entry.path, entry.sizes) != entry.checksums:
                 return None
             cache.remember("parts", key, seal | {"mtime": status.st_mtime_ns})
     except OSError:
@@ -62,34 +66,60 @@ def write_part(
     producers: Sequence[Producer],
     confirm: Callable[[], None],
     progress: Progress,
+    threads: int = 1,
 ) -> Entry:
     """Run the producers into the cache. `confirm` raises if what they read cannot be trusted."""
-    path = cache.folder("parts") / key
     sizes = [size for producer in producers for size in producer.sizes]
-    checksums = []
+    starts = accumulate((sum(producer.sizes) for producer in producers), initial=0)
+    path = cache.folder("parts") / key
     with replacing(path) as temporary:
-        with open(temporary, "wb", buffering=1 << 16) as file:
+        with open(temporary, "wb", buffering=0) as file:
             reserve(file, 0, sum(sizes))
-            for producer in producers:
-                chunks = _bytes_of(producer)
-                for size in producer.sizes:
-                    hasher = xxh3_64()
-                    while size > 0:
-                        chunk = next(chunks)
-                        hasher.update(chunk)
-                        file.write(chunk)
-                        size -= len(chunk)
-                        progress.advance(len(chunk))
-                    if size < 0:
-                        raise RuntimeError(f"{type(producer).__name__} overran a section")
-                    checksums.append(hasher.intdigest())
-                if next(chunks, None) is not None:
-                    raise RuntimeError(f"{type(producer).__name__} gave more than it declared")
-            os.fchmod(file.fileno(), cache.file_mode)
+            write = partial(_write, file.fileno(), progress)
+            pool = ThreadPoolExecutor(threads)
+            try:
+                found = list((pool.map if threads > 1 else map)(write, producers, starts))
+            finally:
+                pool.shutdown(cancel_futures=True)
         confirm()
-        mtime = temporary.stat().st_mtime_ns
-    cache.remember("parts", key, {"sizes": sizes, "checksums": checksums, "mtime": mtime})
-    return Entry(key, path, sizes, checksums)
+        temporary.chmod(cache.file_mode)
+    return _seal(cache, Entry(key, path, sizes, [each for some in found for each in some]))
+
+
+def adopt_part(cache: Cache, key: str, file: Path, tools: dict[str, str]) -> Entry:
+    """Move into the cache a file that other programs wrote."""
+    path, size = cache.folder("parts") / key, file.stat().st_size
+    checksums = section_checksums(file, [size])
+    with replacing(path) as temporary:
+        shutil.move(file, temporary)
+        temporary.chmod(cache.file_mode)
+    return _seal(cache, Entry(key, path, [size], checksums, tools))
+
+
+def _seal(cache: Cache, entry: Entry) -> Entry:
+    seal = {"sizes": entry.sizes, "checksums": entry.checksums, "tools": entry.tools}
+    cache.remember("parts", entry.key, seal | {"mtime": entry.path.stat().st_mtime_ns})
+    return entry
+
+
+def _write(descriptor: int, progress: Progress, producer: Producer, offset: int) -> list[int]:
+    checksums = []
+    chunks = _bytes_of(producer)
+    for size in producer.sizes:
+        hasher, end = xxh3_64(), offset + size
+        while offset < end:
+            chunk = next(chunks)
+            if offset + len(chunk) > end:
+                raise RuntimeError(f"{type(producer).__name__} overran a section")
+            hasher.update(chunk)
+            progress.advance(len(chunk))
+            while chunk:
+                count = os.pwrite(descriptor, chunk, offset)
+                chunk, offset = chunk[count:], offset + count
+        checksums.append(hasher.intdigest())
+    if next(chunks, None) is not None:
+        raise RuntimeError(f"{type(producer).__name__} gave more than it declared")
+    return checksums
 
 
 def _bytes_of(producer: Producer) -> Iterator[Any]:
@@ -99,12 +129,14 @@ def _bytes_of(producer: Producer) -> Iterator[Any]:
             yield data
 
 
-def _checksums(entry: Entry) -> list[int]:
+def section_checksums(path: Path, sizes: Sequence[int]) -> list[int]:
     checksums = []
-    with open(entry.path, "rb") as file:
-        for size in entry.sizes:
+    buffer = memoryview(bytearray(BUFFER_BYTES))
+    with open(path, "rb", buffering=0) as file:
+        for size in sizes:
             hasher = xxh3_64()
-            for start in range(0, size, BUFFER_BYTES):
-                hasher.update(file.read(min(BUFFER_BYTES, size - start)))
+            while size and (count := file.readinto(buffer[:size])):
+                hasher.update(buffer[:count])
+                size -= count
             checksums.append(hasher.intdigest())
     return checksums

@@ -47,7 +47,7 @@ class Room:
         cost of a write, and only one thread at a time can write to a file.
         """
         start = max(self.fetched, (self.written // FETCH_BYTES + 3) * FETCH_BYTES)
-        if self.is_local and start < self.reserved:
+        if sys.platform == "linux" and self.is_local and start < self.reserved:
             self.fetched = start + FETCH_BYTES
             os.posix_fadvise(self.descriptor, start, FETCH_BYTES, os.POSIX_FADV_WILLNEED)
 

@@ -1,46 +1,39 @@
-"""Digests of all that shapes a result, apart from the content of its inputs."""
+"""Digests of the code, libraries and programs that shape a result."""
 
-from pathlib import Path
+import os
+import shutil
 
 from weightmill.settings import Settings
 from weightmill.store.code import package_digest
 from weightmill.store.digests import digest_of
 from weightmill.store.libraries import version
 from weightmill.store.signatures import signature
-from weightmill.targets import REVISIONS, Target, needs_llama_quantize
+from weightmill.targets import Target, programs_of
 from weightmill.workflow_files import WORKFLOW
 
 LIBRARIES = ("gguf", "ml_dtypes", "numpy", "sentencepiece", "tokenizers")
-# Subpackages that shape no verdict, and those that shape no output either.
-NOT_IN_VERDICTS = ("cli", "comparison", "report", "bundled")
-NOT_IN_OUTPUTS = (*NOT_IN_VERDICTS, "runtime", "verification")
+# What shapes no verdict, and what shapes no output either.
+NOT_IN_VERDICTS = ("bundled", "cli", "comparison", "report", "api.py")
+NOT_IN_OUTPUTS = (*NOT_IN_VERDICTS, "verification", "verify.py")
 
 
-def of_output(target: Target, settings: Settings, uses_conda: bool) -> str:
-    names = (*target.settings, *target.inputs, *(REVISIONS[name] for name in target.inputs))
-    programs: list[Path] = []
-    if needs_llama_quantize(target, settings) and not uses_conda:
-        from weightmill.workflow.quantize import program_files
-
-        programs = program_files()
-    return digest_of(
-        target.name,
-        [getattr(settings, name) for name in names],
-        settings.cache_dir,  # which pins the hub's revisions
-        package_digest(NOT_IN_OUTPUTS),
-        [version(name) for name in LIBRARIES],
-        [signature(path) for path in programs],
-        _environments(uses_conda),
-    )
+def of_output(target: Target, settings: Settings, uses_conda: bool) -> dict[str, str]:
+    """By the words for each, in a reason to rebuild."""
+    programs = [shutil.which(name) for name in programs_of(target, settings).values()]
+    return {
+        "weightmill's code": package_digest(NOT_IN_OUTPUTS),
+        "a library": digest_of([version(name) for name in LIBRARIES], environments(uses_conda)),
+        "llama.cpp": digest_of([path and signature(os.path.realpath(path)) for path in programs]),
+    }
 
 
 def of_verdict(target: str, settings: Settings, uses_conda: bool) -> str:
     from weightmill.verification.tools import available
 
     tools = available(target, settings)
-    return digest_of(target, tools, package_digest(NOT_IN_VERDICTS), _environments(uses_conda))
+    return digest_of(target, tools, package_digest(NOT_IN_VERDICTS), environments(uses_conda))
 
 
-def _environments(uses_conda: bool) -> list[bytes]:
+def environments(uses_conda: bool) -> list[bytes]:
     files = sorted((WORKFLOW / "envs").iterdir()) if uses_conda else []
     return [path.read_bytes() for path in files]

@@ -1,41 +1,32 @@
-"""What earlier runs published, for `--report`, `--dag` and the like, which run no job."""
+"""What earlier runs published, for the report."""
 
 import os
 from pathlib import Path
 
-from weightmill.workflow import workspace
-from weightmill.workflow.build import beside
-from weightmill.workflow.receipts import read_receipt
-from weightmill.workflow.run import job_folder
-from weightmill.workflow.verdict import PASSED
+from weightmill.workflow.build import Build, beside, state_of
+from weightmill.workflow.verdict import FAILED, PASSED
+from weightmill.workflow_files import STATE
 
 
 def published() -> list[str]:
     """Every output of this working folder that is still there, with its verdict if it has one."""
     paths = []
-    for receipt in filter(None, map(read_receipt, workspace.RECEIPTS.glob("*/*.json"))):
-        if os.path.exists(receipt.output) and os.path.exists(f"{receipt.output}.provenance.json"):
-            verdict = receipt.output + PASSED
-            paths.append(verdict if os.path.exists(verdict) else receipt.output)
+    for request in STATE.glob("*/*/request.json"):
+        output = Build(request.parent).request.shown
+        if os.path.exists(output) and os.path.exists(f"{output}.provenance.json"):
+            paths.append(output + PASSED if os.path.exists(output + PASSED) else output)
     return sorted(paths)
 
 
-def last_step(folder: str, target: str) -> list[str]:
-    """The marker of the last job that the output came from, if it is still there."""
-    receipt = read_receipt(workspace.receipt_of(folder, target))
-    jobs = [job_folder(receipt.run, folder, target)] if receipt else []
-    markers = [job / f"{rule}.done" for job in jobs for rule in ("quantize_gguf", "link_output")]
-    return [str(marker) for marker in markers if marker.exists()][:1]
-
-
-def pages(folder: str, target: str) -> list[Path]:
-    """Write the output's page for the report, and its plot if it has one."""
+def pages(shown: str) -> list[tuple[str, str]]:
+    """Write the output's page, and its plot if it has one. Each comes with its category."""
     from weightmill.report import page
 
-    output, into = Path(folder + target), workspace.PAGES / workspace.model_of(folder) / target
-    provenance, verdict = beside(output, ".provenance.json"), beside(output, PASSED)
+    output, into = Path(shown), state_of(*os.path.split(shown)) / "report"
+    provenance = beside(output, ".provenance.json")
     if not (output.exists() and provenance.exists()):
         return []
-    verdicts = [path for path in (verdict, beside(output, ".verify.failed.json")) if path.exists()]
-    page.write(str(output), output, provenance, verdicts[0] if verdicts else None, into)
-    return [path for path in (into / page.PAGE, into / page.PLOT) if path.exists()]
+    verdicts = [path for path in (beside(output, PASSED), beside(output, FAILED)) if path.exists()]
+    page.write(shown, output, provenance, verdicts[0] if verdicts else None, into)
+    made = [path for path in (into / page.PAGE, into / page.PLOT) if path.exists()]
+    return [(str(path), page.label(shown)) for path in made]

@@ -1,13 +1,15 @@
 """One job's process: its arguments, its log, and how it ends."""
 
-import json
 import os
+import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from weightmill import events
 from weightmill.errors import WeightmillError, explain
 from weightmill.workflow.build import Build
 
@@ -15,7 +17,7 @@ from weightmill.workflow.build import Build
 @dataclass(frozen=True)
 class Job:
     build: Build
-    number: int  # of the part, or of the batch of files
+    output: Path  # the first that its rule names
     threads: int
 
 
@@ -24,8 +26,14 @@ class _Tee:
 
     def __init__(self, terminal: TextIO, log: TextIO) -> None:
         self.terminal, self.log = terminal, log
+        self.warnings: set[str] = set()
 
     def write(self, text: str) -> int:
+        if text in self.warnings:
+            return len(text)
+        if text.startswith("warning: "):
+            self.warnings.add(text)
+            events.post("warning", text.rstrip())
         self.log.write(text)
         return self.terminal.write(text)
 
@@ -33,39 +41,44 @@ class _Tee:
         return getattr(self.terminal, name)
 
 
-def run(step: Callable[[Job], object]) -> None:
-    """The arguments are the build's folder, the log and the threads, then perhaps a marker.
+def run(step: Callable[[Job], object], alone: bool = True) -> None:
+    """The arguments are the build's state folder, the log, the threads and the output."""
+    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))  # with no traceback
+    state, log, threads, output = sys.argv[1:]
+    job = Job(Build(Path(state)), Path(output), int(threads))
+    terminal = sys.stderr
+    try:
+        with (
+            open(log, "w", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
+            job.build.locked(alone),
+        ):
+            sys.stderr = _Tee(terminal, file)
+            try:
+                step(job)
+            except (WeightmillError, OSError):
+                raise
+            except Exception as error:
+                import traceback
 
-    The marker is the job's output to Snakemake. It gets what the step returns.
-    """
-    folder, log, threads, *markers = sys.argv[1:]
-    number = Path(log).stem
-    job = Job(Build(Path(folder)), int(number) if number.isdigit() else 0, int(threads))
-    with open(log, "w", buffering=1, encoding="utf-8", errors="backslashreplace") as file:
-        terminal, sys.stderr = sys.stderr, _Tee(sys.stderr, file)
-        try:
-            found = step(job)
-            for marker in markers:
-                Path(marker).write_text(json.dumps(found))
-        except (WeightmillError, OSError) as error:
-            _fail(job.build, explain(error), file)
-        except Exception as error:
-            import traceback
-
-            traceback.print_exc()
-            _fail(job.build, f"This is a bug in weightmill: {error!r}. See {log}.", file)
-        finally:
-            sys.stderr = terminal
+                traceback.print_exc()
+                raise WeightmillError(
+                    f"This is a bug in weightmill: {error!r}. See {log}."
+                ) from None
+            finally:
+                sys.stderr = terminal
+    except (WeightmillError, OSError) as error:
+        _fail(job, explain(error), log)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # All is written, and taking the interpreter apart costs a fifth of its start.
 
 
-def _fail(build: Build, message: str, log: TextIO) -> None:
-    """The main process prints the message when the run ends, below Snakemake's own lines."""
-    try:
-        log.write(f"error: {message}\n")
-        build.record_error(message)
-    except OSError:
-        print(f"error: {message}", file=sys.__stderr__, flush=True)
+def _fail(job: Job, message: str, log: str) -> None:
+    """Whoever reads the events prints the message when the run ends, below Snakemake's lines."""
+    shown = str(job.output)
+    with suppress(OSError), open(log, "a", encoding="utf-8", errors="backslashreplace") as file:
+        shown = job.build.request.shown
+        file.write(f"error: {message}\n")
+    if not events.post("error", message, output=shown):
+        print(f"error: {shown}: {message}", file=sys.stderr, flush=True)
     sys.exit(1)

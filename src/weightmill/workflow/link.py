@@ -1,119 +1,142 @@
-"""Putting a whole output together, beside the place where it will be published."""
+"""All that can still fail, done in `<target>.steps/linked` while the old output stands."""
 
 import hashlib
 import os
 import shutil
-from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
-from weightmill.errors import WeightmillError, warn
-from weightmill.progress import Progress
-from weightmill.store.atomic import TEMPORARY_SUFFIX, remove, replacing
-from weightmill.store.blueprint import Blueprint, Cached
-from weightmill.store.checksums import SUMS, checksum_line
-from weightmill.store.link import DamagedPart, Linker
-from weightmill.store.parts import Entry, discard_part, find_part
-from weightmill.store.signatures import check_unchanged
-from weightmill.workflow.build import Build
-from weightmill.workflow.encode import encode
-from weightmill.workflow.receipts import WHOLE, read_receipt
-from weightmill.workflow.staging import Linked, staged_files
-from weightmill.workflow.tickets import Plan
+from weightmill.errors import WeightmillError
+from weightmill.formats.provenance import document
+from weightmill.progress import human_size
+from weightmill.store.atomic import remove, replacing, write_record
+from weightmill.store.blueprint import WHOLE
+from weightmill.store.checksums import SUMS, checksum_line, pack_checksums, parse_checksums
+from weightmill.store.link import sha256_of
+from weightmill.store.parts import find_part
+from weightmill.store.signatures import changed_during_build
+from weightmill.targets import ENCODING_RULES
+from weightmill.workflow import receipt as receipts
+from weightmill.workflow.build import Build, beside
+from weightmill.workflow.ownership import check_replaceable
+from weightmill.workflow.plan import Plan, read_plan
+from weightmill.workflow.receipt import Receipt, changed_files, read_receipt, receipt_of
+from weightmill.workflow.staleness import changed_inputs
+from weightmill.workflow.steps import files_of, join, seen_by
 
 
-def link_output(build: Build) -> None:
-    plan: Plan = build.load("plan")
-    old = read_receipt(build.request.receipt)
-    if plan.is_published and old is not None:
-        build.save("linked", Linked(None, old.files, old.batches, old.tools))
-        return
-    build.staging.mkdir(parents=True, exist_ok=True)
-    for leftover in (*build.staging.glob(f"*{TEMPORARY_SUFFIX}"), *build.staging.glob("run-*")):
-        remove(leftover)
-    path = build.staging / f"run-{build.run_folder.name}"
-    blueprint: Blueprint = build.load("blueprint")
-    with replacing(path) as temporary:
+def is_kept(build: Build, plan: Plan) -> bool:
+    """Whether the published file is already the planned one."""
+    output, old = build.output, read_receipt(receipt_of(build.output))
+    if build.target.is_folder or build.request.force or not (old and output.is_file()):
+        return False
+    return old.content_key == plan.batch_keys[-1] and (
+        output.name not in changed_files(old, output) or sha256_of(output) == old.sha256
+    )
+
+
+def link_output(build: Build, threads: int = 1) -> None:
+    plan, output = read_plan(build.steps), build.output
+    small_files, inputs = build.load("layout")
+    old = read_receipt(receipt_of(output))
+    tools = _tools(build, plan)
+    remove(build.steps / "linked")
+    with replacing(build.steps / "linked") as folder:
+        folder.mkdir()
+        new = folder / output.name
         if build.target.is_folder:
-            linked = Linked(path, *_link_folder(build, plan, blueprint, temporary))
+            files = _link_folder(build, plan, small_files, new)
+        elif old and is_kept(build, plan):
+            _share(output, new)
+            files, tools = {WHOLE: old.sha256}, old.tools
         else:
-            linked = Linked(path, {WHOLE: _link_file(build, plan, blueprint, temporary)})
-        check_unchanged(plan.signatures)
-    build.save("linked", linked)
+            files = join(build, plan, len(plan.batch_keys) - 1, new, build.parts, threads)
+        for path in changed_inputs(seen_by(build), plan.target):
+            if not os.path.isdir(path):
+                raise changed_during_build(path)
+        check_replaceable(build)
+
+        sha256 = files[SUMS if build.target.is_folder else WHOLE]
+        size = sum((new / name).stat().st_size for name in files)
+        sidecars = {
+            ".provenance.json": document(
+                build.target, build.request.settings, inputs, files, size, tools
+            )
+        }
+        if not build.target.is_folder:
+            sidecars[".sha256"] = checksum_line(sha256, output.name)
+        for ending, data in sidecars.items():
+            beside(new, ending).write_bytes(data)
+        names = [str(Path(output.name, name)) for name in files]
+        names += [output.name + ending for ending in sidecars]
+        count = sum(step.rule in ENCODING_RULES for step in plan.steps)
+        summary = (
+            f"{human_size(size)} ({size:,} bytes), "
+            f"{f'{SUMS} has sha256' if build.target.is_folder else 'sha256'} {sha256}"
+            f"{f', {plan.reused} of {count} parts reused' if count else ''}"
+        )
+        content_key = plan.batch_keys[-1] if plan.batch_keys else ""
+        receipt = Receipt(plan.key, content_key, sha256, tools, summary, names)
+        write_record(folder / receipts.NAME, vars(receipt))
+        if output.is_file() and not os.path.samefile(output, new):
+            # Snakemake then removes only a name, and the target is absent for a mere moment.
+            with suppress(OSError):
+                os.link(output, folder / "previous")
 
 
-def _link_file(build: Build, plan: Plan, blueprint: Blueprint, path: Path) -> str:
-    def entry(number: int, again: bool = False) -> Entry:
-        found = None if again else find_part(build.parts, plan.tickets[number].key)
-        return found or encode(build, plan.tickets[number], build.load(f"work-{number}"), again)
+def _tools(build: Build, plan: Plan) -> dict[str, str]:
+    derived = [step for step in plan.steps if step.rule in ("quantize_gguf", "compute_imatrix")]
+    entries = [find_part(build.parts, step.key) for step in derived]
+    return {name: digest for entry in entries if entry for name, digest in entry.tools.items()}
 
-    last_uses = {
-        plan.tickets[segment.part].key: position
-        for position, segment in enumerate(blueprint.segments)
-        if isinstance(segment, Cached)
-    }
-    spent_at = {position: key for key, position in last_uses.items()}
 
-    def used(position: int) -> None:
-        if position in spent_at:
-            discard_part(build.parts, spent_at[position])
+def _share(source: Path, path: Path) -> None:
+    try:
+        os.link(source.resolve(), path)
+    except OSError:  # a file system without hard links
+        shutil.copyfile(source, path)
 
-    keeps_parts = build.request.settings.keep_parts
-    repairs: Counter[int] = Counter()
-    while True:
-        entries = {number: entry(number) for number in range(len(plan.tickets))}
-        progress = Progress(f"{build.request.shown}: linking", blueprint.nbytes)
-        linker = Linker(entries, progress, has_spare_core=True)
-        try:
-            return linker.link(path, blueprint.segments, None if keeps_parts else used)
-        except DamagedPart as damaged:
-            label = plan.tickets[damaged.number].label
-            repairs[damaged.number] += 1
-            if repairs[damaged.number] > 1:
-                raise WeightmillError(
-                    f"The part with {label} was damaged twice in {build.parts.root}. Check that "
-                    "disk, or set another cache_dir."
-                ) from None
-            warn(f"The cached part with {label} is damaged. Encoding it again.")
-            entry(damaged.number, again=True)
+
+def _intact_files(output: Path) -> dict[str, str]:
+    """The SHA-256 of each file of the published folder that nothing has touched."""
+    old = read_receipt(receipt_of(output))
+    changed = {name.partition("/")[2] for name in changed_files(old, output)} if old else {SUMS}
+    if old is None or SUMS in changed:
+        return {}
+    listed = parse_checksums((output / SUMS).read_bytes()) | {SUMS: old.sha256}
+    return {name: sha256 for name, sha256 in listed.items() if name not in changed}
 
 
 def _link_folder(
-    build: Build, plan: Plan, blueprint: Blueprint, folder: Path
-) -> tuple[dict[str, str], dict[str, list[str]]]:
+    build: Build, plan: Plan, small_files: dict[str, bytes], folder: Path
+) -> dict[str, str]:
     files: dict[str, str] = {}
-    batches = {}
+    intact = _intact_files(build.output)
 
-    def place(name: str, sha256: str, content: Path | bytes) -> None:
+    def place(name: str, content: Path | bytes, sha256: str = "") -> None:
         """A file that has not changed stays the same file."""
-        files[name] = sha256
-        content = build.output / name if plan.intact.get(name) == sha256 else content
-        if "/" in name:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        files[name] = hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else sha256
+        content = build.output / name if intact.get(name) == files[name] else content
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, bytes):
             (folder / name).write_bytes(content)
-            return
-        try:
-            os.link(content, folder / name)
-        except OSError:  # a file system without hard links
-            shutil.copyfile(content, folder / name)
-
-    folder.mkdir()
-    for ticket in plan.tickets:
-        key = ticket.files_key
-        if key in plan.kept:
-            made: dict[str, str] | None = {name: plan.intact[name] for name in plan.kept[key]}
         else:
-            made = staged_files(build, key)
-        if made is None:
-            raise WeightmillError(
-                f"The files of {ticket.label} changed in {build.staging} during the build. "
-                "Run again."
-            )
-        batches[key] = list(made)
-        for name, sha256 in made.items():
-            place(name, sha256, build.staging / key / name)
-    for name, data in blueprint.small_files.items():
-        place(name, hashlib.sha256(data).hexdigest(), data)
-    sums = b"".join(checksum_line(files[name], name) for name in sorted(files))
-    place(SUMS, hashlib.sha256(sums).hexdigest(), sums)
-    return files, batches
+            _share(content, folder / name)
+
+    for step in plan.steps:
+        if step.is_folder:
+            if (made := files_of(build.steps / step.name)) is None:
+                raise WeightmillError(
+                    f"The files of {step.label} changed in {build.steps} during the build. "
+                    "Run again."
+                )
+            for name, sha256 in made.items():
+                place(name, build.steps / step.name / name, sha256)
+    if plan.target == "release":
+        from weightmill.workflow.programs import release_documents
+
+        small_files = small_files | release_documents(build, plan, folder)
+    for name, data in small_files.items():
+        place(name, data)
+    place(SUMS, pack_checksums(files))
+    return files

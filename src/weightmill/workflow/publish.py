@@ -1,89 +1,68 @@
-"""Giving a finished output its name, its checksum and its provenance."""
+"""Giving a linked output its name. Snakemake has removed the old one, so this only renames."""
 
 import json
 import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from weightmill import events
 from weightmill.errors import WeightmillError
-from weightmill.progress import human_size
-from weightmill.store.atomic import remove, write_bytes
-from weightmill.store.checksums import SUMS, checksum_line
-from weightmill.store.retiring import freed_in_background
-from weightmill.store.signatures import changed_during_build, signature
+from weightmill.store.atomic import remove, replacing, write_record
+from weightmill.store.checksums import parse_checksums
+from weightmill.store.signatures import signature
+from weightmill.workflow import receipt as receipts
 from weightmill.workflow.build import Build, beside
-from weightmill.workflow.provenance import document
-from weightmill.workflow.receipts import WHOLE, Receipt, inside, state, write_receipt
-from weightmill.workflow.staging import Linked
-from weightmill.workflow.tickets import Plan
+from weightmill.workflow.plan import read_plan
 
 
 def publish(build: Build) -> None:
-    plan: Plan | None = build.note("plan")
-    if plan is None:  # The output is up to date, and Snakemake recalls that a run was killed here.
-        return
-    linked: Linked = build.load("linked")
-    watched: dict[str, str] = build.load("inventory").watched
-    output, headers_only = build.output, not build.target.has_weights
-    for path, was in watched.items():
-        if not os.path.isdir(path) and state(path, headers_only) != was:
-            raise changed_during_build(path)
-
-    sha256 = linked.files[SUMS if build.target.is_folder else WHOLE]
-    size = sum(os.path.getsize(inside(linked.path or output, name)) for name in linked.files)
-    sidecars = {
-        ".provenance.json": document(build, build.load("inputs"), sha256, size, linked.tools)
-    }
-    if not build.target.is_folder:
-        sidecars[".sha256"] = checksum_line(sha256, output.name)
-    # Everything is written before anything is renamed, so a full disk changes nothing.
-    build.staging.mkdir(exist_ok=True)
-    for ending, data in sidecars.items():
-        write_bytes(build.staging / f"sidecar{ending}", data)
-    _refuse_if_superseded(build)
-    if linked.path is not None:
-        for ending in sidecars:
-            beside(output, ending).unlink(missing_ok=True)
-        _drop_other_verdicts(output, sha256)
-        _replace(build, linked.path)
-    for ending in sidecars:
-        os.replace(build.staging / f"sidecar{ending}", beside(output, ending))
-    remove(build.staging)
-
-    signatures = {name: signature(inside(output, name)) for name in linked.files}
-    receipt = Receipt(
-        *(build.request.shown, build.request.fingerprint, watched, headers_only, plan.key, sha256),
-        *(linked.files, linked.batches, linked.tools, build.run_folder.name, signatures),
-    )
-    write_receipt(build.request.receipt, receipt)
-    checksum = f"{SUMS} has sha256" if build.target.is_folder else "sha256"
-    build.save(
-        "published",
-        f"{build.request.shown}: {human_size(size)} ({size:,} bytes), {checksum} {sha256}, "
-        f"{plan.reused} of {len(plan.tickets)} parts reused",
-    )
+    output, linked = build.output, build.steps / "linked"
+    receipt = receipts.read_receipt(linked / receipts.NAME)
+    if receipt is None:
+        raise WeightmillError(f"{linked} changed during the build. Run again.")
+    _drop_other_verdicts(output, receipt.sha256)
+    if output.is_dir():
+        output.rename(linked / "previous")
+    # Provenance first: it is what shows an output to be ours.
+    for name in (f"{output.name}.provenance.json", output.name, f"{output.name}.sha256"):
+        if (linked / name).exists():
+            os.replace(linked / name, output.with_name(name))
+    remove(linked)
+    _tidy_steps(build)
+    signatures = {name: signature(output.parent / name) for name in receipt.names}
+    published = replace(receipt, signatures=signatures, time_ns=time.time_ns())
+    write_record(receipts.receipt_of(output), vars(published))
+    line = f"{build.request.shown}: {receipt.summary}"
+    if not events.post("result", line, output=build.request.shown):
+        print(line, file=sys.stderr, flush=True)
 
 
-def _refuse_if_superseded(build: Build) -> None:
-    """A job can outlive a run that was killed, and must not publish over a later one."""
-    latest = build.run_folder.parent / "latest"
-    if latest.exists() and latest.read_text() != build.run_folder.name:
-        raise WeightmillError("A later run has taken over this folder.")
-
-
-def _replace(build: Build, new: Path) -> None:
-    if os.path.lexists(build.output) and (build.target.is_folder or build.output.is_dir()):
-        remove(build.staging / "previous")
-        os.rename(build.output, build.staging / "previous")
-    with freed_in_background(build.output):
-        os.replace(new, build.output)
+def _tidy_steps(build: Build) -> None:
+    """The steps hold no second copy: a folder's become links to its files, and unkept parts go."""
+    remove(build.steps / "unkept")
+    for step in read_plan(build.steps).steps:
+        path = build.steps / step.name
+        if step.is_folder:
+            sums = beside(path, ".sha256")
+            for name in parse_checksums(sums.read_bytes()):
+                file, published = build.steps / name, build.output / name.partition("/")[2]
+                # Without links, the copy stays.
+                with suppress(OSError), replacing(file) as temporary:
+                    temporary.symlink_to(os.path.relpath(published, file.parent))
+        elif path.is_symlink() and not path.exists():
+            path.unlink()
+            beside(path, ".xxh3").unlink(missing_ok=True)
+    for sums in build.steps.glob("*-*.sha256"):
+        sums.touch()  # which vouches for the files as they now are
 
 
 def _drop_other_verdicts(output: Path, sha256: str) -> None:
     """A verdict on other bytes must not stand beside these."""
     for ending in (".verify.json", ".verify.failed.json"):
-        try:
+        with suppress(OSError, ValueError, KeyError, TypeError):
             if json.loads(beside(output, ending).read_bytes())["sha256"] == sha256:
                 continue
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
         beside(output, ending).unlink(missing_ok=True)

@@ -1,164 +1,309 @@
-"""One run of the workflow: which outputs are stale, and what their jobs are told.
+"""One run of the workflow: what the rules' input functions answer.
 
-A stale output is forced, and depends on markers in a folder that is new with each run. An output
-that is up to date depends on nothing. Timestamps decide neither.
+Each rule that decides something has an order among its inputs: a small file with what its job is
+to do. A stale result gets a new order, which Snakemake finds newer than the result. A current one
+keeps its order, marked as ancient. So no rerun trigger and none of Snakemake's records is needed.
 """
 
+import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from weightmill.configuration.models import Models
+from weightmill import events
+from weightmill.configuration.models import Model, Models
+from weightmill.configuration.sheet import YIELDING_TARGETS
 from weightmill.errors import WeightmillError
-from weightmill.store.cache import Cache
-from weightmill.store.digests import digest_of
-from weightmill.targets import SUMMARY, TARGETS, needs_llama_quantize, verified_with
-from weightmill.workflow import fingerprint, workspace
-from weightmill.workflow.build import Build, Request, beside
-from weightmill.workflow.receipts import is_current, read_receipt
-from weightmill.workflow.stamps import Stamp
-from weightmill.workflow.summary import Line, Summary
-from weightmill.workflow.verdict import PASSED, Inquiry, provenances
+from weightmill.settings import Settings
+from weightmill.store.atomic import write_bytes, write_record
+from weightmill.store.checksums import parse_checksums
+from weightmill.store.signatures import signature
+from weightmill.targets import SUMMARY, TARGETS, needs_calibration, verified_with
+from weightmill.workflow import fingerprint, locks, staleness, summary
+from weightmill.workflow.build import Request, beside, lies_in, state_of
+from weightmill.workflow.producers import is_plain, made_by_rules
+from weightmill.workflow.receipt import read_receipt, receipt_of
+from weightmill.workflow.verdict import PASSED, is_verified
+
+# Snakemake cannot take back its word that later rules must run. So up to this many touched bytes
+# are hashed before the DAG is built, when the later rules are a user's own.
+MOST_BYTES_HASHED_EARLY = 16 << 30
+STOPPED = "The run stopped first. --keep-going builds all that can be built."
 
 
 @dataclass(frozen=True)
-class Orders:
-    """What the command line asks of Snakemake."""
+class Host:
+    """What Snakemake has been asked. It is not known until the Snakefile has been parsed."""
 
     executes: bool  # jobs will really run
-    forces: Callable[[str], bool]  # whether the file at a path is to be made again regardless
+    looks_back: bool  # the DAG is only to be shown, as in a report
+    is_imported: bool
     uses_conda: bool
-    remake: Callable[[str], object]  # has Snakemake run the job of a path that exists
-    forget: Callable[[str], object]  # drops Snakemake's own record of a path
+    forces: Callable[[str], bool]  # whether the file at a path is to be made again regardless
+    is_made: Callable[[str], bool]  # whether any rule has the path as an output
+    outputs: Sequence[str]  # of all rules, with their wildcards
+    ancient: Callable[[str], str]
 
 
-def job_folder(run: str, folder: str, name: str) -> Path:
-    return workspace.RUNS / run / workspace.model_of(folder) / name
+@dataclass(frozen=True)
+class Standing:
+    request: Request
+    reasons: list[str]  # to plan again
+    is_current: bool  # the output too
+    inputs: list[str]  # of the plan
 
 
 class Run:
-    def __init__(self, config: Mapping[str, Any], orders: Callable[[], Orders]) -> None:
-        self.models = Models(config)
-        self.id = os.urandom(4).hex()
-        self.orders = orders  # not known until the Snakefile has been parsed
-        self.requests: dict[Path, Request] = {}  # by job folder
-        self.stale: dict[Path, bool] = {}
-        self.inquiries: dict[Path, bool] = {}  # whether each is stale
-        self.summary: Summary | None = None
-        self.started = False
-        self._has_output_lock = False
-        self._leased: set[str] = set()
+    def __init__(self, models: Models, host: Callable[[], Host]) -> None:
+        self.models, self.host = models, host
+        self.standings: dict[Path, Standing] = {}  # by state folder
+        self.verdicts: dict[Path, tuple[bool, str]] = {}  # whether each is stale, and its order
+        self.orders: dict[Path, str] = {}
+        self.summary: tuple[str, list[summary.Line]] | None = None
+        self._visiting: list[Path] = []
 
-    def folder(self, folder: str, name: str) -> Path:
-        return job_folder(self.id, folder, name)
+    def standing(self, folder: str, target: str) -> Standing:
+        state = state_of(folder, target)
+        if state not in self.standings:
+            self._visiting.append(state)
+            self.standings[state] = self._assess(self._model(folder, target), folder, target)
+            self._visiting.pop()
+        return self.standings[state]
 
-    def last_step(self, folder: str, target: str) -> list[str]:
-        """What publishing waits for: nothing, if the output is up to date."""
-        if not self.is_stale(folder, target):
-            return []
-        jobs = self.folder(folder, target)
-        is_quantized = needs_llama_quantize(TARGETS[target], self.requests[jobs].settings)
-        return [str(jobs / ("quantize_gguf.done" if is_quantized else "link_output.done"))]
+    def link_order(self, folder: str, target: str) -> str:
+        is_stale = not self.standing(folder, target).is_current
+        return self._order(state_of(folder, target) / "link.json", None, is_stale)
 
-    def is_stale(self, folder: str, target: str) -> bool:
-        jobs = self.folder(folder, target)
-        if jobs not in self.stale:
-            self._lock_outputs()
-            request = self.requests[jobs] = self._request(folder, target)
-            receipt = None if request.force or request.refusal else read_receipt(request.receipt)
-            output = Path(request.path)
-            self.stale[jobs] = not (receipt and is_current(receipt, request.fingerprint, output))
-            if self.stale[jobs]:
-                self._order(request.shown, jobs, request=request)
-        return self.stale[jobs]
+    def list_order(self, folder: str, target: str, rule: str) -> str:
+        """`<rule>.sha256` is stale when a file that it lists has gone or changed."""
+        sums = Path(f"{folder}{target}.steps/{rule}.sha256")
+        made = signature(sums)
+        listed = (
+            [signature(sums.parent / name) for name in parse_checksums(sums.read_bytes())]
+            if made
+            else []
+        )
+        is_stale = not (made and listed and all(now and now[3] <= made[3] for now in listed))
+        return self._order(state_of(folder, target) / f"{rule}.json", None, is_stale)
 
-    def needs_verdict(self, folder: str, target: str) -> bool:
-        jobs = self.folder(folder, target)
-        if jobs not in self.inquiries:
-            changing = [self.is_stale(folder, name) for name in verified_with(target)]
-            request, orders = self.requests[jobs], self.orders()
-            output = Path(request.path)
-            stamp = Stamp(
-                workspace.receipt_of(folder, target).with_suffix(".verified"),
-                fingerprint.of_verdict(target, request.settings, orders.uses_conda),
-                [beside(output, PASSED), *provenances(output)],
+    def verdict(self, folder: str, target: str) -> tuple[bool, str]:
+        state, host = state_of(folder, target), self.host()
+        if state not in self.verdicts:
+            others = [self.standing(folder, name) for name in verified_with(target)]
+            request = self.standing(folder, target).request
+            key = fingerprint.of_verdict(target, request.settings, host.uses_conda)
+            force = host.forces(request.shown + PASSED)
+            is_stale = force or not all(other.is_current for other in others)
+            is_stale = is_stale or not is_verified(state, Path(request.path), key)
+            order = self._order(
+                state / "verify.json", {"fingerprint": key, "force": force}, is_stale
             )
-            force = orders.forces(request.shown + PASSED)
-            self.inquiries[jobs] = force or any(changing) or not stamp.holds()
-            if self.inquiries[jobs]:
-                inquiry = Inquiry(stamp, force)
-                self._order(request.shown + PASSED, jobs, request=request, inquiry=inquiry)
-        return self.inquiries[jobs]
+            self.verdicts[state] = is_stale, order
+            if is_stale and not host.executes:
+                self._say(f"{request.shown}{PASSED}: to be verified")
+            elif not is_stale:
+                self._say(f"{request.shown}{PASSED}: up to date", "current")
+        return self.verdicts[state]
 
     def sheet(self, folder: str) -> list[str]:
-        """The paths below `folder` that the summary lists."""
-        refusal = None
-        try:
-            if (model := self.models.at(folder)) is not self.models.main:
-                raise WeightmillError(model.refusal or f"{SUMMARY} is not a target of one row.")
-            rows = self.models.rows
-        except WeightmillError as error:
-            rows, refusal = [], str(error)
-        lines, paths, changing = [], [], []
-        for row in rows:
+        """The summary's inputs. Paths below `folder` start with its wildcard."""
+        if (model := self.models.at(folder)) is not self.models.main:
+            raise WeightmillError(model.refusal or f"{SUMMARY} is not a target of one row.")
+        path = Path(folder + SUMMARY)
+        if path.exists() and not (path.is_file() and summary.is_ours(path)):
+            raise WeightmillError(f"{path} is not a summary that weightmill wrote. Move it.")
+        lines: list[summary.Line] = []
+        inputs, is_stale = [], self.host().forces(str(path))
+        for row in self.models.rows:
             inner = row.folder.removeprefix(self.models.main.folder)
             for target in row.settings.targets:
-                output = Path(folder, inner, target).absolute()
-                lines.append(Line(row.name, output, row.settings.verify))
-                paths.append(inner + target + (PASSED if row.settings.verify else ""))
-                is_changing = self.needs_verdict if row.settings.verify else self.is_stale
-                changing.append(is_changing(folder + inner, target))
-        path = Path(folder, SUMMARY).absolute()
-        read = [beside(line.output, ".provenance.json") for line in lines]
-        read += [beside(line.output, PASSED) for line in lines if line.verified]
-        stamp = Stamp(
-            workspace.receipt_of(folder, SUMMARY).with_suffix(".stamp"),
-            digest_of(lines),
-            [path, *read],
+                lines.append([row.name, folder + inner + target])
+                inputs.append(f"{{folder}}{inner}{target}{PASSED if row.settings.verify else ''}")
+                is_stale |= not self.standing(folder + inner, target).is_current
+                is_stale |= row.settings.verify and self.verdict(folder + inner, target)[0]
+        is_stale = (
+            is_stale or not path.exists() or path.read_bytes() != summary.table(lines, {}, {})
         )
-        is_stale = bool(refusal) or any(changing) or not stamp.holds()
-        if is_stale or self.orders().forces(folder + SUMMARY):
-            self.summary = Summary(path, lines, stamp, refusal)
-            self._order(folder + SUMMARY, self.folder(folder, SUMMARY), summary=self.summary)
-        return paths
+        self.summary = str(path), lines
+        return [*inputs, self._order(state_of(folder, SUMMARY) / "summary.json", lines, is_stale)]
 
-    def _request(self, folder: str, target: str) -> Request:
-        model, orders = self.models.at(folder), self.orders()
-        return Request(
-            target,
-            folder + target,
-            os.path.abspath(folder + target),
-            model.settings,
-            fingerprint.of_output(TARGETS[target], model.settings, orders.uses_conda),
-            str(workspace.receipt_of(folder, target)),
-            model.refusal,
-            orders.forces(folder + target),
-            orders.uses_conda,
-        )
-
-    def _lock_outputs(self) -> None:
-        if self.orders().executes and not self._has_output_lock:
-            self._has_output_lock = True
-            workspace.lock_output_folder(self.models.output_dir)
-
-    def _order(self, path: str, jobs: Path, **notes: Any) -> None:
-        self.orders().remake(path)
-        if not self.orders().executes:
+    def summarize_failure(self, found: Sequence[events.Event]) -> None:
+        """A summary stands, with each row's result or its error."""
+        if self.summary is None:
             return
-        if os.path.exists(path) and not os.access(path, os.W_OK):
-            # Snakemake would stop here too, without a remedy.
-            raise SystemExit(
-                f"error: {path} is out of date, and is read-only. Make it writable, or set "
-                "another output_dir."
+        path, lines = self.summary
+        made = {event["output"] for event in found if event["kind"] == "result"}
+        unbuilt, unverified = {}, {}
+        for _, output in lines:
+            state = state_of(*os.path.split(output))
+            shown = self.standings[state].request.shown
+            errors = {
+                e["text"]: None for e in found if e["kind"] == "error" and e["output"] == shown
+            }
+            error = " ".join(errors)
+            if not self.standings[state].is_current and shown not in made:
+                unbuilt[output] = error or STOPPED
+            elif self.verdicts.get(state, (False,))[0] and shown + PASSED not in made:
+                unverified[output] = ("failed", error) if error else ("not run", STOPPED)
+        with suppress(OSError):
+            summary.write_summary(Path(path), lines, unbuilt, unverified)
+
+    def _model(self, folder: str, target: str) -> Model:
+        model = self.models.at(folder)
+        if self.host().looks_back and os.path.exists(f"{folder}{target}.provenance.json"):
+            return model  # The report shows all that was built, with whatever settings.
+        if model is not self.models.main and model not in self._rows():
+            raise WeightmillError(model.refusal)
+        is_yielding = model is self.models.main and target in YIELDING_TARGETS
+        if is_yielding and any(row.name.lower() == target for row in self._rows()):
+            raise WeightmillError(
+                f"{folder}{target} is the folder of a row of {self.models.sheet}. Rename the row "
+                "to build the target of that name."
             )
-        if not self.started:
-            self.started = True
-            workspace.take_over(self.id, self.orders().forget)
-        request = notes.get("request")
-        if request and not request.refusal and request.settings.cache_dir not in self._leased:
-            self._leased.add(request.settings.cache_dir)
-            workspace.lease(Cache(Path(request.settings.cache_dir)), self.id)
-        for name, note in notes.items():
-            Build(jobs).save(name, note)
+        return model
+
+    def _rows(self) -> list[Model]:
+        with suppress(WeightmillError):
+            return self.models.rows if self.models.sheet.exists() else []
+        return []
+
+    def _assess(self, model: Model, folder: str, target: str) -> Standing:
+        host, state, shown = self.host(), state_of(folder, target), folder + target
+        if host.executes:
+            locks.lock_output_folder(self.models.output_dir.resolve())
+        settings, inputs, rebuilt = self._inputs(model, folder, target)
+        request = Request(
+            *(target, shown, os.path.abspath(shown), settings),
+            fingerprint.of_output(TARGETS[target], settings, host.uses_conda),
+            *(model.refusal, host.forces(shown), host.uses_conda),
+        )
+        output, seen = Path(request.path), staleness.read_seen(state)
+        published = staleness.is_published(seen, output)
+        reasons = [*rebuilt, *staleness.reasons(request, seen, published)]
+        if model.refusal:
+            reasons = ["its settings are refused"]
+        elif seen and published and host.is_imported and self._is_touched(request, seen, reasons):
+            reasons = []
+        is_current = published and not reasons
+        if model.uses_example:
+            self._say(f"{shown}: no source is set, so this is the embedded example")
+        if is_current and (receipt := read_receipt(receipt_of(output))):
+            self._say(f"{shown}: up to date, sha256 {receipt.sha256}", "current")
+        else:
+            verb = "building" if host.executes else "would be built"
+            self._say(f"{shown}: {verb} ({'; '.join(reasons) or 'not finished yet'})")
+        if host.executes and not is_current:
+            _check_writable(output, shown)
+            locks.lease(settings.cache_dir)
+        order = self._order(state / "request.json", request.as_json(), bool(reasons))
+        return Standing(request, reasons, is_current, [order, *inputs])
+
+    def _is_touched(self, request: Request, seen: staleness.Seen, reasons: list[str]) -> bool:
+        """Whether the only reason is inputs that have new timestamps and their old content."""
+        changed = staleness.changed_inputs(seen, request.target)
+        if not changed or set(reasons) != {f"the {role} changed" for role in changed.values()}:
+            return False
+        size = sum(known[1] for known in map(signature, changed) if known)
+        if size > MOST_BYTES_HASHED_EARLY or not self.host().executes:
+            return False
+        from weightmill.workflow.planning import seen_again
+
+        if same := seen_again(request, seen):
+            write_record(state_of(*os.path.split(request.shown)) / staleness.NAME, vars(same))
+        return same is not None
+
+    def _inputs(
+        self, model: Model, folder: str, target: str
+    ) -> tuple[Settings, list[str], list[str]]:
+        """The settings, the local inputs, and which of those this run rebuilds."""
+        host, settings, inputs, rebuilt = self.host(), model.settings, [], []
+        for role in () if model.refusal else (*TARGETS[target].inputs, *TARGETS[target].files):
+            if (value := getattr(settings, role)) is None:
+                continue
+            made = made_by_rules(value, host.is_made, host.outputs)
+            ours = {path: os.path.split(path) for path in made if self._is_ours(path)}
+            usable = [path for path in made if path not in ours or self._builds(*ours[path], value)]
+            if usable:
+                # A folder that a rule is yet to make can look like a hub id.
+                changes: dict[str, Any] = {role: os.path.abspath(value)}
+                settings = replace(settings, **changes)
+                inputs += usable
+                upstream = [
+                    self.standing(os.path.join(ours[p][0], ""), ours[p][1])
+                    for p in usable
+                    if p in ours
+                ]
+                rebuilt += [f"the {role} is rebuilt" for each in upstream if not each.is_current]
+            elif not made and _can_be_input(value):
+                inputs.append(host.ancient(value))
+        if needs_calibration(TARGETS[target], settings):
+            settings = replace(settings, imatrix=os.path.abspath(f"{folder}imatrix.gguf"))
+            inputs.append("{folder}imatrix.gguf")
+            if not self.standing(folder, "imatrix.gguf").is_current:
+                rebuilt.append("the imatrix is rebuilt")
+        return settings, inputs, rebuilt
+
+    def _is_ours(self, path: str) -> bool:
+        """Whether this workflow's own rules match the path."""
+        is_inside = not self.host().is_imported or lies_in(path, self.models.output_dir)
+        return is_inside and os.path.basename(path) in TARGETS
+
+    def _builds(self, folder: str, target: str, value: str) -> bool:
+        """Whether this run's settings say how to make an output. If not, it is a plain input."""
+        model = self.models.at(folder)
+        if model is not self.models.main and model not in self._rows():
+            return False
+        own = [getattr(model.settings, role) for role in TARGETS[target].inputs]
+        is_circular = state_of(folder, target) in self._visiting or any(
+            each and lies_in(each, os.path.join(folder, target)) for each in own
+        )
+        is_unsaid = model.uses_example and os.path.exists(value)
+        is_given = target == "imatrix.gguf" and model.settings.calibration is None
+        return not (is_circular or is_unsaid or is_given)
+
+    def _order(self, path: Path, content: object, is_stale: bool) -> str:
+        if path not in self.orders:
+            host, written = self.host(), path
+            if is_stale and not host.executes:  # A run in progress may be reading the real one.
+                written = path.with_suffix(".dry-run")
+            order = json.loads(json.dumps(content))
+            if is_stale or not path.exists() or (host.executes and _read_order(path) != order):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # Snakemake passes over a newer input whose content it has seen.
+                text = json.dumps({"order": order, "given": time.time_ns()}, indent=1)
+                write_bytes(written, text.encode())
+            self.orders[path] = str(written) if is_stale else host.ancient(str(written))
+        return self.orders[path]
+
+    def _say(self, text: str, kind: events.Kind = "note") -> None:
+        if not self.host().looks_back:
+            events.post(kind, text)
+            print(text, file=sys.stderr, flush=True)
+
+
+def _read_order(path: Path) -> Any:
+    with suppress(ValueError, KeyError, TypeError):
+        return json.loads(path.read_bytes())["order"]
+    return ...
+
+
+def _can_be_input(path: str) -> bool:
+    """Snakemake fails a job whose output is older than an input, as one from a fast clock is."""
+    known = signature(path) if os.path.isabs(path) and is_plain(path) else None
+    return known is not None and known[2] < time.time_ns() and not lies_in(os.getcwd(), path)
+
+
+def _check_writable(output: Path, shown: str) -> None:
+    """Snakemake would stop here too, without a remedy."""
+    folder = next(parent for parent in output.parents if parent.exists())
+    paths: Iterable[Path] = (folder, output, beside(output, ".steps"))
+    if any(path.exists() and not os.access(path, os.W_OK) for path in paths):
+        raise WeightmillError(
+            f"{shown} is out of date, and it or its folder is read-only. Make it writable, or set "
+            "another output_dir."
+        )

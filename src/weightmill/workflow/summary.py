@@ -4,65 +4,64 @@ import csv
 import io
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from weightmill.errors import WeightmillError
+from weightmill import events
 from weightmill.store.atomic import write_bytes
-from weightmill.workflow.build import Build, beside
-from weightmill.workflow.stamps import Stamp
+from weightmill.workflow.build import beside
 from weightmill.workflow.verdict import PASSED
 
 COLUMNS = ("name", "target", "dtype", "bytes", "sha256", "verification", "error")
+Line = Sequence[str]  # a row's name, and the path of one of its outputs
 
 
-@dataclass(frozen=True)
-class Line:
-    name: str
-    output: Path
-    verified: bool
-
-
-@dataclass(frozen=True)
-class Summary:
-    path: Path
-    lines: Sequence[Line]
-    stamp: Stamp
-    refusal: str | None = None
-
-
-def summarize(build: Build) -> None:
-    summary: Summary = build.load("summary")
-    if summary.refusal:
-        raise WeightmillError(summary.refusal)
-    write_summary(summary, {}, {})
-    summary.stamp.renew()
+def summarize(state: Path, path: Path) -> None:
+    write_summary(path, json.loads((state / "summary.json").read_bytes())["order"], {}, {})
 
 
 def write_summary(
-    summary: Summary, unbuilt: Mapping[Path, str], unverified: Mapping[Path, tuple[str, str]]
+    path: Path,
+    lines: Sequence[Line],
+    unbuilt: Mapping[str, str],
+    unverified: Mapping[str, tuple[str, str]],
 ) -> None:
+    write_bytes(path, table(lines, unbuilt, unverified))
+    events.post("result", f"{path}: {len(lines)} outputs listed", output=str(path))
+
+
+def is_ours(path: Path) -> bool:
+    """Also after a spreadsheet has saved it."""
+    with open(path, "rb") as file:
+        header = file.readline(1000)
+    return all(column.encode() in header for column in COLUMNS)
+
+
+def table(
+    lines: Sequence[Line], unbuilt: Mapping[str, str], unverified: Mapping[str, tuple[str, str]]
+) -> bytes:
     """The mappings say why an output is not up to date, and how its verification ended."""
     text = io.StringIO()
-    table = csv.writer(text, delimiter="\t", lineterminator="\n")
-    table.writerow(COLUMNS)
-    for line in summary.lines:
-        if line.output in unbuilt:
-            cells = ["", "", "", "not run", unbuilt[line.output]]
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerow(COLUMNS)
+    for name, output in lines:
+        if output in unbuilt:
+            cells = ["", "", "", "not run", unbuilt[output]]
         else:
-            origin = json.loads(beside(line.output, ".provenance.json").read_bytes())
+            origin = json.loads(beside(Path(output), ".provenance.json").read_bytes())
             cells = [origin["settings"].get("dtype", ""), str(origin["size"]), origin["sha256"]]
-            cells += unverified.get(line.output) or (_verification(line), "")
-        table.writerow(map(_inert, [line.name, line.output.name, *cells]))
-    summary.path.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(summary.path, text.getvalue().encode(errors="backslashreplace"))
+            cells += unverified.get(output) or (_verification(output, origin["sha256"]), "")
+        writer.writerow(map(_inert, [name, Path(output).name, *cells]))
+    return text.getvalue().encode(errors="backslashreplace")
 
 
-def _verification(line: Line) -> str:
-    if not line.verified:
+def _verification(output: str, sha256: str) -> str:
+    try:
+        verdict = json.loads(Path(output + PASSED).read_bytes())
+        if verdict["sha256"] != sha256 or not verdict["passed"]:
+            return "not run"
+        skipped = [check["name"] for check in verdict["checks"] if check["status"] == "not run"]
+    except (OSError, ValueError, KeyError, TypeError):
         return "not run"
-    verdict = json.loads(beside(line.output, PASSED).read_bytes())
-    skipped = [check["name"] for check in verdict["checks"] if check["status"] == "not run"]
     return f"passed in part (not run: {', '.join(skipped)})" if skipped else "passed"
 
 

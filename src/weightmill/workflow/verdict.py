@@ -1,36 +1,37 @@
 """The job that verifies a published output, or takes the verdict from the cache."""
 
 import json
-from dataclasses import dataclass
+import sys
 from pathlib import Path
 from typing import Any
 
+from blake3 import blake3
+
+from weightmill import events
 from weightmill.errors import WeightmillError
-from weightmill.store.atomic import write_bytes
+from weightmill.store.atomic import read_record, write_bytes, write_record
 from weightmill.store.digests import digest_of
 from weightmill.targets import verified_with
 from weightmill.workflow.build import Build, beside
-from weightmill.workflow.stamps import Stamp
 
 PASSED, FAILED = ".verify.json", ".verify.failed.json"
 
 
-@dataclass(frozen=True)
-class Inquiry:
-    stamp: Stamp
-    force: bool
-
-
-def provenances(output: Path) -> list[Path]:
-    return [output.with_name(f"{name}.provenance.json") for name in verified_with(output.name)]
+def is_verified(state: Path, output: Path, fingerprint: str) -> bool:
+    try:
+        now = [_key(output, fingerprint), blake3(beside(output, PASSED).read_bytes()).hexdigest()]
+    except OSError:
+        return False
+    return bool(read_record(state / "verified.json") == now)
 
 
 def verify_output(build: Build) -> None:
-    inquiry: Inquiry = build.load("inquiry")
+    order = json.loads((build.state / "verify.json").read_bytes())["order"]
     output, shown = build.output, build.request.shown
-    key = digest_of(inquiry.stamp.key, [path.read_bytes() for path in provenances(output)])
-    verdict = None if inquiry.force else build.cache.recall("verdicts", key)
+    key = _key(output, order["fingerprint"])
+    verdict = None if order["force"] else build.cache.recall("verdicts", key)
     if verdict is None:
+        events.post("stage", f"{shown}: verifying", total=0)
         verdict = _verify(build)
         if verdict["passed"] and verdict["complete"]:
             build.cache.remember("verdicts", key, verdict)
@@ -41,8 +42,15 @@ def verify_output(build: Build) -> None:
         raise WeightmillError(f"{verdict['failure']}\nThe evidence is in {shown}{FAILED}.")
     write_bytes(beside(output, PASSED), text)
     beside(output, FAILED).unlink(missing_ok=True)
-    inquiry.stamp.renew()
-    build.save("verified", f"{shown}{PASSED}: {_outcome(verdict)}")
+    write_record(build.state / "verified.json", [key, blake3(text).hexdigest()])
+    line = f"{shown}{PASSED}: {_outcome(verdict)}"
+    if not events.post("result", line, output=shown + PASSED):
+        print(line, file=sys.stderr, flush=True)
+
+
+def _key(output: Path, fingerprint: str) -> str:
+    paths = [output.with_name(f"{name}.provenance.json") for name in verified_with(output.name)]
+    return digest_of(fingerprint, [blake3(path.read_bytes()).hexdigest() for path in paths])
 
 
 def _verify(build: Build) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import gc
 import package  # noqa: F401
 
 from weightmill.workflow.job import run
-from weightmill.workflow.plan import plan_parts
+from weightmill.workflow.planning import make_plan
 
 gc.disable()  # A layout is many small objects and no garbage. Collecting takes a third of the time.
-run(lambda job: plan_parts(job.build, job.threads))
+run(lambda job: make_plan(job.build, job.threads))

@@ -3,16 +3,20 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 
 from weightmill import __version__
 from weightmill.errors import WeightmillError
-from weightmill.store.blueprint import Span
-from weightmill.targets import TARGETS
-from weightmill.workflow.build import Build
-from weightmill.workflow.inventory import Inventory
+from weightmill.settings import EXAMPLE, Settings
+from weightmill.store.blueprint import WHOLE, Span
+from weightmill.store.checksums import SUMS
+from weightmill.store.digests import digest_of_file
+from weightmill.targets import TARGETS, Target
+
+if TYPE_CHECKING:
+    from weightmill.sources.checkpoints.checkpoint import Checkpoint
 
 VERSION = 1
 FIELDS: dict[str, type] = dict.fromkeys(("target", "sha256", "weightmill"), str)
@@ -27,21 +31,27 @@ INPUT_FIELDS = {
 
 
 def describe_inputs(
-    inventory: Inventory, names: Mapping[Span, str], digests: Mapping[Span, str]
+    opened: Mapping[str, "Checkpoint"], names: Mapping[Span, str], digests: Mapping[Span, str]
 ) -> dict[str, Any]:
-    role_of = {path: role for role, origin in inventory.origins.items() for path in origin.paths}
-    tensors: dict[str, dict[str, str]] = {role: {} for role in inventory.origins}
+    role_of = {
+        str(checkpoint.folder / name): role
+        for role, checkpoint in opened.items()
+        for name in checkpoint.shards
+    }
+    tensors: dict[str, dict[str, str]] = {role: {} for role in opened}
     for span, name in names.items():
         found = tensors[role_of.get(span.path, "source")]
         # Per-expert files give their tensors the same names.
         found[f"{Path(span.path).name}:{name}" if name in found else name] = digests[span]
     inputs = {}
-    for role, origin in inventory.origins.items():
-        content = {"files": origin.small_files, "tensors": tensors[role]}
+    for role, checkpoint in opened.items():
+        hub, small = checkpoint.hub, checkpoint.companions.items()
+        files = {name: digest_of_file(path) for name, path in small}
+        content = {"files": files, "tensors": tensors[role]}
         inputs[role] = {
-            "kind": "hub" if origin.repo else "example" if origin.is_example else "local",
-            "repo": origin.repo,
-            "commit": origin.commit,
+            "kind": "hub" if hub else "example" if checkpoint.folder == EXAMPLE else "local",
+            "repo": hub.repo if hub else None,
+            "commit": hub.commit if hub else None,
             "digest": blake3(json.dumps(content, sort_keys=True).encode()).hexdigest(),
             **content,
         }
@@ -49,20 +59,27 @@ def describe_inputs(
 
 
 def document(
-    build: Build, inputs: Mapping[str, Any], sha256: str, size: int, tools: Mapping[str, str]
+    target: Target,
+    settings: Settings,
+    inputs: Mapping[str, Any],
+    files: Mapping[str, str],
+    size: int,
+    tools: Mapping[str, str],
 ) -> bytes:
-    settings = {name: getattr(build.request.settings, name) for name in build.target.settings}
+    """`files` has the SHA-256 of each file of the output."""
     content = {
         "provenance_version": VERSION,
         "weightmill": __version__,
-        "target": build.target.name,
-        "sha256": sha256,
+        "target": target.name,
+        "sha256": files[SUMS if target.is_folder else WHOLE],
         "size": size,
-        "settings": settings,
+        "settings": {name: getattr(settings, name) for name in target.settings},
         "tools": tools,
         "digest_algorithm": "blake3",
         "inputs": inputs,
     }
+    if target.name == "release":  # whose other files hold figures that vary with the processor
+        content["weights"] = {name: sha for name, sha in files.items() if name.endswith(".gguf")}
     return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
 
 

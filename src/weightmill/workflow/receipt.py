@@ -1,0 +1,48 @@
+"""What was published: enough to tell from `stat` that an output is as we left it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from weightmill.store.atomic import read_record
+from weightmill.store.signatures import Signature, signature
+from weightmill.workflow.build import beside
+
+NAME = "receipt.json"
+# Snakemake touches a job's outputs just after it ends. A receipt touched later vouches for nothing.
+LONGEST_WAIT_NS = 30 * 10**9
+
+
+@dataclass(frozen=True)
+class Receipt:
+    key: str  # the plan's
+    content_key: str  # of a file target's bytes alone
+    sha256: str  # of the file, or of a folder's SHA256SUMS
+    tools: dict[str, str]
+    summary: str  # the line that ends a run
+    names: list[str]  # of all its files and of those beside it, from the output's folder
+    signatures: dict[str, Signature | None] = field(default_factory=dict)  # once published
+    time_ns: int = 0
+
+
+def receipt_of(output: Path) -> Path:
+    return beside(output, ".steps") / NAME
+
+
+def read_receipt(path: Path) -> Receipt | None:
+    try:
+        return Receipt(**read_record(path))
+    except TypeError:  # missing, damaged, or another release's
+        return None
+
+
+def changed_files(receipt: Receipt, output: Path) -> list[str]:
+    """Snakemake touches the outputs and then the receipt, so a later ctime is someone's write."""
+    witness = signature(receipt_of(output))
+    touched = witness[3] if witness and witness[3] <= receipt.time_ns + LONGEST_WAIT_NS else 0
+    changed = []
+    for name, was in receipt.signatures.items():
+        now = signature(os.path.join(output.parent, name))
+        if not (now and was and (now == was or (now[:2] == was[:2] and now[3] <= touched))):
+            changed.append(name)
+    return changed
