@@ -1,7 +1,3 @@
-"""The tensors of a GGUF file that are tables computed from the configuration, and no weights."""
+"""The name of the table of rotary factors."""
 
-from weightmill.models.gguf.names import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS
-
-__all__ = ["ROPE_FACTORS", "TABLES"]
-
-TABLES = (ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS)
+from weightmill.models.gguf.names import ROPE_FACTORS as ROPE_FACTORS

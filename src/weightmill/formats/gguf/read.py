@@ -12,7 +12,6 @@ from gguf import Keys
 
 from weightmill.formats.contents import Contents, Entry, Weight
 from weightmill.formats.gguf.header import damaged, read_header
-from weightmill.formats.gguf.names import TABLES
 from weightmill.models.gguf.draft import Draft, Placed
 from weightmill.models.gguf.names import (
     AFTER_LAYERS,
@@ -22,6 +21,7 @@ from weightmill.models.gguf.names import (
     GATE_UP,
     IN_LAYER,
     QKV,
+    TABLES,
     Architecture,
     adjacent_pair_order,
 )

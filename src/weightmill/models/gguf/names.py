@@ -43,6 +43,7 @@ EXPERTS = "moe.exp{}."
 # Tables that are computed from the configuration.
 ROPE_FACTORS = "rope_freqs.weight"
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
+TABLES = (ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS)
 
 # Canonical names without their layer, in the order of the file.
 BEFORE_LAYERS = {"wte": "token_embd", "wpe": "position_embd"}

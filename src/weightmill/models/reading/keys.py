@@ -22,7 +22,7 @@ _HARMLESS = re.compile(
     | .*(dropout|pdrop|layerdrop).* | initializer_(range|factor) | init_std
     | gradient_checkpointing | pretraining_tp | ep_size | .*aux_loss.* | seq_aux | .*z_loss.*
     | router_jitter_noise | finetuning_task | problem_type | id2label | label2id | num_labels
-    | summary_.*
+    | summary_.* | neftune_noise_alpha
     # How transformers runs the model, and what it returns
     | use_cache | cache_implementation | attn_implementation | use_flash_att(n|ention).*
     | chunk_size_feed_forward | num_logits_to_keep | return_dict.*
@@ -32,6 +32,8 @@ _HARMLESS = re.compile(
     | num_(beams|beam_groups|return_sequences) | temperature | (top|typical)_p | top_k
     | (repetition|length|diversity)_penalty | exponential_decay_length_penalty
     | .*no_repeat_ngram_size | bad_words_ids | (begin_)?suppress_tokens | remove_invalid_values
+    # The vision side's, which SmolVLM keeps in its text_config
+    | perceiver_config | pixel_shuffle_factor
     # YaRN's note that the model was trained with it
     | rope_\w+\.finetuned
     """,
@@ -41,6 +43,7 @@ _HARMLESS = re.compile(
 _HARMLESS_WHEN_OFF = re.compile(
     r"\w+_bias|is_decoder|is_encoder_decoder|add_cross_attention|tie_encoder_decoder|pruned_heads"
     r"|rope_interleaved|use_sliding_window|use_mrope|use_bidirectional_attention|clip_qkv"
+    r"|qk_layer_norms|use_resampler"
 )
 
 
