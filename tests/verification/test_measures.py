@@ -17,7 +17,6 @@ from weightmill.dtypes import NUMPY
 from weightmill.formats.contents import Weight
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.fp8 import widen
-from weightmill.targets import K_QUANTS, TARGETS
 from weightmill.tensors.kernels.affine import quantize_affine
 from weightmill.tensors.kernels.q8 import dequantize_q8, quantize_q8
 from weightmill.tensors.recipes.affine import Packed
@@ -157,10 +156,10 @@ def test_one_rerouted_position_is_allowed_only_with_experts():
     assert check_logits(three, [reference] * 3, [output] * 3, LIMITS["f32"], routed=True).faults
 
 
-def test_every_dtype_has_limits_of_its_own_width():
-    for dtype in TARGETS["model.gguf"].dtypes:
-        assert limits_for(dtype) is LIMITS[dtype.lstrip("i")[:2] if "q" in dtype else dtype]
-    assert limits_for(K_QUANTS[0]) > limits_for("q8") > limits_for("f16") > limits_for("f32")
+def test_the_coarsest_encoding_sets_the_limits():
+    assert limits_for("f32", "q6_k", "iq4_xs", "i32") is limits_for("mxfp4") is LIMITS["q4"]
+    assert limits_for("tq1_0") is limits_for("iq1_m", "q2_k") is LIMITS["q1"]
+    assert limits_for("q2_k") > limits_for("q8_0") > limits_for("f16") > limits_for("f32")
 
 
 @pytest.mark.parametrize(
@@ -239,4 +238,15 @@ def test_installing_a_runtime_changes_what_is_available(tmp_path, monkeypatch):
     assert (before["llama-results"], before["torch"]) == (None, version("torch"))
     (tmp_path / "llama-results").touch(0o755)
     assert tools.available("model.gguf", chosen)["llama-results"] is not None
-    assert tools.LIBRARIES.keys() == TARGETS.keys()
+
+
+def test_what_is_available_is_known_without_heavy_imports():
+    script = """
+import sys
+from weightmill.settings import Settings
+from weightmill.verification.tools import available
+assert "safetensors" in available("merged", Settings("source", "cache"))
+assert "whisper-cli" in available("ggml-model.bin", Settings("source", "cache"))
+assert not {"numpy", "gguf", "torch"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,8 +1,8 @@
 """The logits check of a language model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from weightmill.dtypes import Array
 from weightmill.formats.inputs import Sources
 from weightmill.models.decoder.model import Decoder
 from weightmill.sources.tokenizers.codec import Codec
-from weightmill.sources.tokenizers.vocabulary import Vocabulary
 from weightmill.verification.checks import Finding, NotRun
 from weightmill.verification.logits import Limits, check_logits
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
@@ -33,7 +32,8 @@ Evaluate = Callable[[Mapping[str, Prompt]], Iterable[Array]]
 class Subject:
     """What the check needs to know of a model."""
 
-    vocabulary: Vocabulary
+    encode: Callable[[str], Sequence[int]]
+    tokens: int
     context: int
     weights: int
     routed: bool
@@ -43,31 +43,42 @@ def subject_of(model: Decoder) -> Subject:
     config = model.config
     weights = sum(tensor.size for tensor in model.tensors.values())
     routed = config.experts is not None and any(config.experts.mask)
-    return Subject(model.vocabulary, config.max_seq_len, weights, routed)
+    encode = Codec(model.vocabulary).encode
+    return Subject(encode, len(model.vocabulary.tokens), config.max_seq_len, weights, routed)
 
 
 def check_behaviour(
-    sources: Sources, subject: Subject, limits: Limits, runtime: str, evaluate: Evaluate
+    sources: Sources,
+    subject: Subject,
+    limits: Limits,
+    runtime: str,
+    evaluate: Evaluate,
+    **rope: Any,
 ) -> Finding:
-    prompts = _fitted(Codec(subject.vocabulary), min(subject.context, MOST_TOKENS))
-    if not prompts:
-        raise NotRun("the source's tokenizer gives no ids that fit the model's context")
+    """`rope` replaces rotary parameters in the reference."""
+    prompts = fitted(subject, LENGTH_STEP)
     ids = {name: prompt.ids for name, prompt in prompts.items()}
-    logits = sum(map(len, ids.values())) * len(subject.vocabulary.tokens)
+    logits = sum(map(len, ids.values())) * subject.tokens
     require_memory(subject.weights, logits, sources.settings.verify_memory)
-    reference, expected = reference_logits(sources, ids)
-    if not all(np.isfinite(each).all() for each in expected):
-        raise NotRun("the source itself gives logits that are NaN or infinite")
+    reference, expected = reference_logits(sources, ids, **rope)
+    require_finite(expected)
     finding = check_logits(ids, expected, evaluate(prompts), limits, routed=subject.routed)
     return Finding(finding.faults, {"reference": reference, "runtime": runtime, **finding.figures})
 
 
-def _fitted(codec: Codec, most: int) -> dict[str, Prompt]:
-    """Each prompt cut as text, because llama.cpp takes no ids."""
-    prompts = {}
+def require_finite(results: Iterable[Array]) -> None:
+    if not all(np.isfinite(each).all() for each in results):
+        raise NotRun("the source itself gives results that are NaN or infinite")
+
+
+def fitted(subject: Subject, step: int = 1) -> dict[str, Prompt]:
+    """Each prompt cut to a multiple of `step` ids. As text, because llama.cpp takes no ids."""
+    prompts, most = {}, min(subject.context, MOST_TOKENS)
     for name, text in PROMPTS.items():
-        while text and (len(ids := codec.encode(text)) > most or len(ids) % LENGTH_STEP):
+        while text and (len(ids := subject.encode(text)) > most or len(ids) % step):
             text = text[:-1]
         if text and ids:
-            prompts[name] = Prompt(text, ids)
+            prompts[name] = Prompt(text, list(ids))
+    if not prompts:
+        raise NotRun("the source's tokenizer gives no ids that fit the model's context")
     return prompts

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,15 @@ BF16_RELATIVE = 2.0**-8
 SCALE_UNDERFLOW = 2.0**-13
 # Room for the float32 arithmetic of the encoder, the decoder and the bound itself.
 SLACK = 1.001
+# By bits, for the types that pick groups of values from a grid: the error of a value as a share
+# of its block's largest, and the relative error of the tensor.
+GRIDS = {3: (3.0, 0.6), 2: (4.0, 0.85), 1: (8.0, 0.9)}
+# The same, after the size of the block.
+OTHERS = {
+    **dict.fromkeys(("tq1_0", "tq2_0"), (256, 0.501, math.inf)),
+    **dict.fromkeys(("mxfp4", "nvfp4"), (32, 0.3, 0.3)),
+    "q1_0": (128, 1.001, math.inf),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,8 @@ class Tolerance:
         return whole and error.beyond_bound == 0
 
 
-def tolerance(true: Tensor, weight: Weight) -> Tolerance:
+def tolerance(true: Tensor, weight: Weight, *, weighted: bool = False) -> Tolerance:
+    """`weighted` is whether an importance matrix may have steered the encoder."""
     encoding = weight.encoding
     if isinstance(true, Packed):  # it passes through
         return Tolerance(None)
@@ -49,14 +59,30 @@ def tolerance(true: Tensor, weight: Weight) -> Tolerance:
     if encoding == "q8_0":  # stores the step as f16, and multiplies it by up to 127
         # Whisper's matrices are rounded to f16 first, as whisper.cpp's quantiser has them.
         return Tolerance(partial(_blocked, 32, 0.5 / 127 + 2 * F16_RELATIVE, 128 * F16_SMALLEST))
-    if encoding == "q4_0":  # codes run from -8 to 7, so one end is a whole step short
+    if encoding == "q4_0" and not weighted:  # codes run from -8 to 7, so one end is a step short
         return Tolerance(partial(_blocked, 32, 1 / 8 + 2 * F16_RELATIVE, 9 * F16_SMALLEST))
-    if match := re.fullmatch(r"i?q([2-6])_(\w+)", encoding):
-        # llama-quantize searches for its scales and may clip, so these are not derived.
-        share = 4 / 2 ** int(match[1])
-        block = 32 if match[2] in ("0", "1", "nl") else 256
-        return Tolerance(partial(_blocked, block, share, SCALE_UNDERFLOW), min(share, 0.6))
-    return Tolerance(None)
+    # The others search for their scales and may clip, so their bounds are chosen and not derived.
+    if encoding in OTHERS:
+        block, share, whole = OTHERS[encoding]
+    elif match := re.fullmatch(r"(i?)q([1-6])_(\w+)", encoding):
+        bits, block = int(match[2]), 32 if match[3] in ("0", "1", "nl") else 256
+        share = 4 / 2**bits
+        whole = min(share, 0.6)
+        if match[1] and bits in GRIDS:
+            share, whole = GRIDS[bits]
+        elif weighted:  # it gives up the columns that matter least
+            share, whole = 2.0, max(whole, 0.3)
+    else:
+        return Tolerance(None)
+    return Tolerance(partial(_blocked, block, share, SCALE_UNDERFLOW), whole)
+
+
+def loosened(allowed: Tolerance, share: float) -> Tolerance:
+    """For values that two programs compute, each to within `share` of their neighbours' size."""
+    each = allowed.each
+    if each is None or not share:
+        return allowed
+    return replace(allowed, each=lambda values: each(values) + _blocked(32, share, 0, values))
 
 
 def _rounded(relative: float, smallest: float, values: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from weightmill.errors import WeightmillError
 
@@ -19,6 +19,7 @@ class Finding:
 
     faults: Sequence[str]  # the worst first
     figures: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # what is no fault of the output, and its user should know
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Check:
     status: Literal["passed", "failed", "not run"]
     reason: str | None
     figures: Mapping[str, Any]
+
+
+class Recognised(NamedTuple):
+    """What a file is, and the settings that it shows."""
+
+    target: str
+    settings: Mapping[str, Any]
 
 
 # The checks of a target by name, in the order that they run.
@@ -40,9 +48,10 @@ def run(name: str, check: Callable[[], Finding]) -> Check:
         return Check(name, "not run", str(reason), {})
     except WeightmillError as refusal:  # a reader or a runtime rejected the output
         return Check(name, "failed", str(refusal), {})
+    figures = {**finding.figures, **({"notes": finding.notes} if finding.notes else {})}
     if not finding.faults:
-        return Check(name, "passed", None, finding.figures)
+        return Check(name, "passed", None, figures)
     reason_text = "; ".join(finding.faults[:MOST_FAULTS_NAMED])
     if len(finding.faults) > MOST_FAULTS_NAMED:
         reason_text += f"; and {len(finding.faults) - MOST_FAULTS_NAMED} more"
-    return Check(name, "failed", reason_text, finding.figures)
+    return Check(name, "failed", reason_text, figures)

@@ -33,6 +33,7 @@ LIMITS = {
     "q4": Limits(1.0, 1.5),
     "q3": Limits(1.2, 3.0),
     "q2": Limits(1.5, 6.0),
+    "q1": Limits(2.0, 12.0),
 }
 # Such a flip also reaches every later position, so this many prompts of a model with experts are
 # held to no finer limits than those of q8.
@@ -57,10 +58,21 @@ class Positions:
     output_loss: Array
 
 
-def limits_for(dtype: str) -> Limits:
-    """Quantised types of one bit width share their limits."""
-    quantised = re.match(r"i?(q\d)", dtype)
-    return LIMITS.get(quantised[1] if quantised else dtype, LIMITS["q2"])
+def limits_for(*encodings: str) -> Limits:
+    return LIMITS[precision_of(*encodings)]
+
+
+def precision_of(*encodings: str) -> str:
+    """The coarsest of them, as a key of `LIMITS`. Types of one bit width share a key."""
+
+    def precision(encoding: str) -> str:
+        if encoding.startswith("tq"):  # three levels
+            return "q1"
+        bits = re.match(r"(?:i?q|affine|mxfp|nvfp)(\d)", encoding)
+        key = f"q{bits[1]}" if bits else encoding
+        return key if key in LIMITS else "f32"  # integers, which are exact
+
+    return max(map(precision, encodings), key=list(LIMITS).index, default="f32")
 
 
 def check_logits(

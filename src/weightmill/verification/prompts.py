@@ -21,4 +21,16 @@ PROMPTS = {
     "numbers": "In 1847 it ground 12,305 kg:  3.5% more, or $1024 at 9:30. Well done! 🌾🙂",
 }
 
+# For a source without a chat template.
+SPECIAL = "The wheel stopped.{eos}The river froze."
+
+QUERY = "When does the wheel of the mill stop?"
+DOCUMENTS = {
+    "answer": "The wheel of the mill stops in winter, when the river freezes.",
+    "related": "Every morning the farmers bring their grain to the mill.",
+    "wheel": "A bicycle has two wheels and a chain.",
+    "unrelated": "In 1847 bread cost 3.5% more than the year before.",
+    "french": "La roue du moulin s'arrête en hiver.",
+}
+
 SPEECH = "Thank you very much for listening to this short story about a small house in the city."

@@ -1,16 +1,24 @@
 """The checks of a target that is itself a checkpoint."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from weightmill.formats.contents import Weight
-from weightmill.sources.checkpoints.files import read_json
+from weightmill.formats.shards import SINGLE
+from weightmill.sources.checkpoints.files import read_any_json, read_json
 from weightmill.tensors.recipes.tensor import Stored, Tensor
+from weightmill.verification.bounds import loosened, tolerance
 from weightmill.verification.checks import Finding
-from weightmill.verification.folders import differing_keys, files_in, read_shard
+from weightmill.verification.folders import differing_keys, files_in, json_faults, read_shard
 from weightmill.verification.tensors import check_tensors
 from weightmill.verification.widening import Product
+
+# Keys of a config that say who saved it and where, and an index's notes beside its total size.
+HARMLESS = (
+    r"(.*\.)?(transformers_version|_name_or_path)|_from_model_config|metadata\.(?!total_size$).*"
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ def read_shards(folder: Path, foreign: frozenset[str] = frozenset()) -> Shards:
 def index_faults(folder: Path, shards: Shards) -> Iterator[str]:
     yield from (f"{name} is in two shards" for name in shards.duplicates)
     indexes = sorted(folder.glob("*.safetensors.index.json"))
+    if not indexes and set(shards.weight_map.values()) == {SINGLE}:
+        return
     if len(indexes) != 1:
         yield f"there are {len(indexes)} indexes of shards, not one"
         return
@@ -50,21 +60,34 @@ def index_faults(folder: Path, shards: Shards) -> Iterator[str]:
 
 
 def copy_faults(folder: Path, originals: Mapping[str, Path]) -> Iterator[str]:
+    """A copy of a JSON file may be laid out otherwise, and no copy needs a byte-order mark."""
     for name, original in originals.items():
-        if not (folder / name).is_file():
+        copy = folder / name
+        if not copy.is_file():
             yield f"{name} is missing"
-        elif (folder / name).read_bytes() != original.read_bytes():
+        elif copy.read_bytes().removeprefix(BOM_UTF8) == original.read_bytes().removeprefix(
+            BOM_UTF8
+        ):
+            continue
+        elif name.endswith(".json"):
+            yield from json_faults(copy, read_any_json(original), HARMLESS)
+        else:
             yield f"{name} differs from the input's"
 
 
 def check_stored(
-    expected: Mapping[str, Tensor], saved: Mapping[str, Tensor], shards: Shards
+    expected: Mapping[str, Tensor],
+    saved: Mapping[str, Tensor],
+    shards: Shards,
+    merging_error: float = 0.0,
 ) -> Finding:
     """Only a tensor that an adapter has changed may be rounded. `saved` are the inputs' own."""
     unchanged = {name for name, tensor in expected.items() if tensor is saved.get(name)}
     exact = unchanged | {name for name, tensor in expected.items() if isinstance(tensor, Product)}
     weights = {name: Weight(held, held.dtype.lower()) for name, held in shards.tensors.items()}
-    finding = check_tensors(expected, weights, exact)
+    finding = check_tensors(
+        expected, weights, exact, lambda *pair: loosened(tolerance(*pair), merging_error)
+    )
     retyped = [
         f"{name} is {held.dtype}, not {expected[name].dtype}"
         for name, held in shards.tensors.items()

@@ -3,15 +3,27 @@
 from dataclasses import replace
 
 from weightmill.formats.inputs import Sources
+from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.fp8 import quantization_holder
 from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.verification.bounds import BF16_RELATIVE
 from weightmill.verification.widening import widened
 
 
 class Rederived(Sources):
     """The same inputs, with FP8 scales applied by verification's own code."""
 
+    def __init__(self, settings: Settings, *, foreign: bool = False) -> None:
+        super().__init__(settings)
+        self.foreign = foreign  # whether another program may have made the output
+
+    @property
+    def merging_error(self) -> float:
+        """PEFT rounds an adapter's update, and then the merged weight, to the model's own type."""
+        return 2 * BF16_RELATIVE if self.foreign and "adapter" in self.opened else 0.0
+
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         # This leaves no FP8 for the build's widening to find.
-        tensors = widened(checkpoint.tensors, checkpoint.config)
+        tensors = widened(checkpoint.tensors, quantization_holder(checkpoint))
         return super().weights(replace(checkpoint, tensors=tensors))

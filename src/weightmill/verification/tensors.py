@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,10 @@ def with_head(model: Decoder) -> dict[str, Tensor]:
 
 
 def check_tensors(
-    expected: Mapping[str, Tensor], actual: Mapping[str, Weight], exact: Container[str] = ()
+    expected: Mapping[str, Tensor],
+    actual: Mapping[str, Weight],
+    exact: Container[str] = (),
+    allowance: Callable[[Tensor, Weight], Tolerance] = tolerance,
 ) -> Finding:
     """Tensors named in `exact` get no allowance for rounding."""
     missing = sorted(expected.keys() - actual.keys())
@@ -46,7 +49,7 @@ def check_tensors(
         if weight.values.shape != true.shape:
             faults.append(f"{name} has shape {weight.values.shape}, not {true.shape}")
             continue
-        allowed = Tolerance(None) if name in exact else tolerance(true, weight)
+        allowed = Tolerance(None) if name in exact else allowance(true, weight)
         error = difference(true, weight.values, allowed.each)
         measured.append(Measured(name, weight.encoding, error, allowed.allows(error)))
     ranked = sorted(measured, key=lambda each: (each.within, -each.error.relative, each.name))

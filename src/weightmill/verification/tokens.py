@@ -1,22 +1,42 @@
 """The checks of a tokenizer: its vocabulary, and the ids that it gives the prompts."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+from weightmill.formats.inputs import Sources
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.tokenizers.codec import Codec
-from weightmill.sources.tokenizers.pieces import parse_model, processor
-from weightmill.sources.tokenizers.vocabulary import Vocabulary
-from weightmill.verification.checks import Finding
-from weightmill.verification.prompts import PROMPTS
-from weightmill.verification.reference import attempting, require_torch
+from weightmill.sources.tokenizers.library import JsonTokenizer
+from weightmill.sources.tokenizers.load import read_sentencepiece
+from weightmill.verification.checks import Finding, NotRun
+from weightmill.verification.conversation import Unrenderable, rendered
+from weightmill.verification.declared import Declared
+from weightmill.verification.prompts import PROMPTS, SPECIAL
+from weightmill.verification.reference import attempting, require_memory, require_torch
 
-Encode = Callable[[str], Sequence[int]]
+# From a text, and whether to frame it with such tokens as BOS, to its ids.
+Encode = Callable[[str, bool], Sequence[int]]
 
 
 class SourceTokenizer(NamedTuple):
     name: str
     encode: Encode
+
+
+@dataclass(frozen=True)
+class Chat:
+    """What a conversation is rendered with."""
+
+    template: str | None
+    tokens: Mapping[str, str]  # by role
+
+
+def chat_of(declared: Declared) -> Chat:
+    return Chat(declared.templates.get("default"), declared.names)
 
 
 def check_vocabulary(expected: Sequence[bytes], actual: Sequence[bytes]) -> Finding:
@@ -34,21 +54,58 @@ def check_vocabulary(expected: Sequence[bytes], actual: Sequence[bytes]) -> Find
     return Finding(faults, {"tokens": len(actual), "differing": len(moved)})
 
 
-def check_ids(source: SourceTokenizer, runtime: str, encode: Encode) -> Finding:
-    faults, count = [], 0
-    for name, text in PROMPTS.items():
-        expected, found = list(source.encode(text)), list(encode(text))
-        count += len(expected)
-        if found != expected:
-            faults.append(departure(name, expected, found))
+def check_ids(
+    readings: Sequence[SourceTokenizer],
+    runtime: str,
+    encode: Encode,
+    chats: tuple[Chat, Chat] | None = None,
+    spaced_after: Sequence[str] = (),
+) -> Finding:
+    """`chats` are the source's and the output's, if the format matches special tokens in a text.
+
+    `spaced_after` are tokens after which the runtime puts a space, whatever a file says.
+    """
+    texts = {name: (text, text, True) for name, text in PROMPTS.items()}
+    faults, notes = [], list[str]()
+    if chats is not None:
+        try:
+            texts |= _with_special_tokens(*chats, notes)
+        except Unrenderable as error:
+            faults.append(f"the output's chat template cannot be rendered: {error}")
+    found = {name: list(encode(text, framed)) for name, (_, text, framed) in texts.items()}
+
+    def departures(source: SourceTokenizer) -> tuple[list[str], list[str], int]:
+        wrong, excused, count = [], [], 0
+        for name, (text, _, framed) in texts.items():
+            expected = list(source.encode(text, framed))
+            count += len(expected)
+            if found[name] == expected:
+                continue
+            if spaced_after and found[name] == source.encode(_spaced(text, spaced_after), framed):
+                excused.append(
+                    f"{runtime} puts a space after each special token of prompt '{name}', and "
+                    "the source does not. No file can stop it"
+                )
+            else:
+                wrong.append(departure(name, expected, found[name]))
+        return wrong, excused, count
+
+    results = {source.name: departures(source) for source in readings}
+    closest = min(results, key=lambda name: len(results[name][0]))
+    wrong, excused, count = results[closest]
+    if closest != readings[0].name:
+        notes.append(
+            f"the source's tokenizer gives other ids in {readings[0].name} than in {closest}, and "
+            f"the output follows {closest}"
+        )
     figures = {
-        "reference": source.name,
+        "reference": closest,
         "runtime": runtime,
-        "prompts": len(PROMPTS),
-        "same_ids": len(PROMPTS) - len(faults),
+        "prompts": len(texts),
+        "same_ids": len(texts) - len(wrong) - len(excused),
         "tokens": count,
     }
-    return Finding(faults, figures)
+    return Finding([*faults, *wrong], figures, [*notes, *excused])
 
 
 def departure(prompt: str, expected: list[int], found: list[int]) -> str:
@@ -60,38 +117,68 @@ def departure(prompt: str, expected: list[int], found: list[int]) -> str:
     )
 
 
-def source_tokenizer(checkpoint: Checkpoint, vocabulary: Vocabulary) -> SourceTokenizer:
-    """The source's own files, read by the library that wrote them.
+def source_tokenizers(sources: Sources, rows: int) -> list[SourceTokenizer]:
+    """The source's tokenizer in transformers, and then in the library that wrote its file.
 
-    transformers 5 rebuilds the pipeline of a tokenizer.json from its class, and can lose steps of
-    it on the way, so it serves only where the files don't define one.
+    The two may differ, because transformers 5 rebuilds the pipeline from the tokenizer's class,
+    and can lose steps of it on the way. An output must follow one of them throughout.
     """
+    checkpoint, readings, reasons = sources.source, [], []
     if checkpoint.pap is not None:
-        return SourceTokenizer("the source .pap", Codec(vocabulary).encode)
-    if "tokenizer.json" in checkpoint.companions:
-        from tokenizers import Tokenizer
+        return [SourceTokenizer("the source .pap", Codec(sources.decoder().vocabulary).encode)]
+    for read in (partial(_in_transformers, sources), partial(_by_its_file, checkpoint, rows)):
+        try:
+            readings.append(read())
+        except NotRun as reason:
+            reasons.append(reason)
+    if not readings:
+        raise reasons[0]
+    return readings
 
-        with attempting("tokenizers cannot load the source's tokenizer.json"):
-            text = checkpoint.companions["tokenizer.json"].read_text("utf-8-sig")
-            tokenizer = Tokenizer.from_str(text)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return SourceTokenizer("tokenizers", lambda text: tokenizer.encode(text).ids)
-    for name in ("tokenizer.model", "spiece.model"):
-        if name in checkpoint.companions:
-            return _sentencepiece(checkpoint.companions[name].read_bytes(), vocabulary)
-    require_torch("The reference for vocab.json and merges.txt")
+
+def _in_transformers(sources: Sources) -> SourceTokenizer:
+    require_memory(0, 0, sources.settings.verify_memory)
+    require_torch("The reference")
     from weightmill.verification.torch_models import tokenizer_of
 
     with attempting("transformers cannot load the source's tokenizer"):
-        return SourceTokenizer("transformers", tokenizer_of(checkpoint).encode)
+        tokenizer = tokenizer_of(sources.source)
+
+    def encode(text: str, framed: bool) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=framed, verbose=False))
+
+    return SourceTokenizer("transformers", encode)
 
 
-def _sentencepiece(data: bytes, vocabulary: Vocabulary) -> SourceTokenizer:
-    # Whether a space, BOS and EOS frame the text is declared beside the model, not in it.
-    model = parse_model(data)
-    model.normalizer_spec.add_dummy_prefix = vocabulary.add_space_prefix
-    pieces = processor(model.SerializeToString())
-    start = [vocabulary.special["bos"]] if vocabulary.add_bos else []
-    end = [vocabulary.special["eos"]] if vocabulary.add_eos else []
-    return SourceTokenizer("sentencepiece", lambda text: [*start, *pieces.encode(text), *end])
+def _by_its_file(checkpoint: Checkpoint, rows: int) -> SourceTokenizer:
+    with attempting("the source's tokenizer cannot be loaded"):
+        if file := checkpoint.companions.get("tokenizer.json"):
+            return SourceTokenizer("tokenizers", JsonTokenizer(file.read_text("utf-8-sig")).encode)
+        # What frames a text, and which tokens match in it, is declared beside such a model.
+        if vocabulary := read_sentencepiece(checkpoint, rows):
+            return SourceTokenizer("sentencepiece", Codec(vocabulary).encode)
+    raise NotRun("only transformers reads the source's tokenizer")
+
+
+def _with_special_tokens(
+    source: Chat, output: Chat, notes: list[str]
+) -> dict[str, tuple[str, str, bool]]:
+    """The source's text and the output's, which hold their own special tokens."""
+    if source.template is not None:
+        try:
+            text = rendered(source.template, source.tokens)
+        except Unrenderable as error:
+            notes.append(f"the source's chat template renders no conversation: {error}")
+        else:
+            tokens = {**source.tokens, **output.tokens}
+            # A role that the source leaves empty is empty in its template too.
+            tokens = {role: tokens[role] for role in source.tokens}
+            return {"conversation": (text, rendered(output.template or "", tokens), False)}
+    with suppress(KeyError):
+        return {"special": (SPECIAL.format(**source.tokens),) * 2 + (False,)}
+    return {}
+
+
+def _spaced(text: str, tokens: Sequence[str]) -> str:
+    special = "|".join(map(re.escape, sorted(filter(text.__contains__, tokens), key=len)[::-1]))
+    return re.sub(f"({special})(?!{special}|\\Z)", r"\1 ", text) if special else text

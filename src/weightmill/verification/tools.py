@@ -1,44 +1,48 @@
 """What verification of a target would use. A change here makes a cached result stale."""
 
+import ast
 import os
 import shutil
+from functools import cache
+from pathlib import Path
 
 from weightmill.settings import Settings
 from weightmill.store.libraries import version
+from weightmill.targets import TARGETS
 from weightmill.verification.memory import capacity
-
-TOKENIZERS = ("tokenizers", "sentencepiece")
-REFERENCE = ("torch", "transformers")
-LIBRARIES = {
-    "model.pap": (*TOKENIZERS, *REFERENCE),
-    "model.ncnn.param": (*TOKENIZERS, *REFERENCE),
-    "model.ncnn.bin": (*TOKENIZERS, *REFERENCE),
-    "model_tokenizer.bin": (*TOKENIZERS, "transformers"),
-    "model.gguf": ("gguf", *TOKENIZERS, *REFERENCE),
-    "ggml-model.bin": ("tokenizers", *REFERENCE),
-    "bf16": ("safetensors", *TOKENIZERS, *REFERENCE),
-    "merged": ("safetensors",),
-    "experts": ("safetensors",),
-}
-PROGRAMS = {
-    "model.gguf": ("llama-tokenize", "llama-results"),
-    "ggml-model.bin": ("whisper-cli", "espeak-ng"),
-}
 
 
 def available(target: str, settings: Settings) -> dict[str, str | None]:
     """An identity for each library and program, or None where it is not installed."""
     found = libraries(target)
-    found.update({name: _program(name) for name in PROGRAMS.get(target, ())})
+    found.update({name: _program(name) for name in _declared(target, "PROGRAMS")})
     if "torch" in found:
         found["memory"] = str(settings.verify_memory or capacity())
     return found
 
 
 def libraries(target: str) -> dict[str, str | None]:
-    names = LIBRARIES[target]
+    names = _declared(target, "LIBRARIES")
     # The source itself may be an adapter, so the settings don't tell whether PEFT is needed.
     return {name: version(name) for name in (*names, *(["peft"] if "torch" in names else []))}
+
+
+def checks_module(target: str) -> str:
+    return TARGETS[target].module.rpartition(".")[0] + ".verify"
+
+
+def checks_file(target: str) -> Path:
+    return Path(__file__).parents[2].joinpath(*checks_module(target).split(".")).with_suffix(".py")
+
+
+@cache
+def _declared(target: str, constant: str) -> tuple[str, ...]:
+    """Read and not imported: every run asks, and the module's imports take most of a second."""
+    for statement in ast.parse(checks_file(target).read_bytes()).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) if name == constant:
+                return tuple(ast.literal_eval(value))
+    return ()
 
 
 def _program(name: str) -> str | None:

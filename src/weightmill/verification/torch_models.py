@@ -1,8 +1,10 @@
-"""Loads a checkpoint into transformers, in float32, by as few of our own steps as possible."""
+"""Has transformers load the source, in float32, and by itself wherever it can."""
 
+import copy
+import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,15 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from weightmill.dtypes import FLOATS, Array
+from weightmill.dtypes import FLOATS, FP8, Array
+from weightmill.formats.inputs import Sources
+from weightmill.models import mistral_consolidated
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
-from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS
-from weightmill.sources.checkpoints.names import CONFIG
+from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, has_mxfp4, quantization_holder
+from weightmill.sources.checkpoints.mtp import text_config
+from weightmill.sources.checkpoints.names import CONFIG, PARAMS, is_vocabulary
+from weightmill.sources.lora.config import read_lora_config
 from weightmill.tensors.recipes.tensor import Stored, Tensor
 from weightmill.verification.checks import NotRun
 from weightmill.verification.prompts import MOST_TOKENS
@@ -28,6 +34,7 @@ UNWANTED = {
     "auto_map",
     *(dash + key for key in IMPLEMENTATIONS for dash in ("", "_")),
 }
+MOST_WEIGHTS_PER_ELEMENT = 2  # as in MXFP4
 FP8_TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
@@ -51,54 +58,70 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def source_model(checkpoint: Checkpoint, adapter: Checkpoint | None) -> Any:
-    """The source as a language model or as Whisper, with the adapter applied by PEFT."""
-    kind = checkpoint.config.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise NotRun(f"transformers has no model of the type {kind!r}, and no model's code is run")
-    # `checkpoint.config` describes the merged model, whose vocabulary or tie may be new.
-    saved = read_json(checkpoint.companions[CONFIG])
-    options = {key: value for key, value in saved.items() if key not in UNWANTED}
-    config = transformers.CONFIG_MAPPING[kind].from_dict(options, **IMPLEMENTATIONS)
-    model_class = _model_class(config)
+def source_model(sources: Sources, auto: Any = None, **rope: Any) -> tuple[str, Any]:
+    """How the source was loaded, and the model, with the adapter applied by PEFT.
+
+    `auto` is one of transformers' Auto classes; by default, the one that generates text. `rope`
+    replaces some of its rotary parameters.
+    """
+    checkpoint, adapter = sources.source, sources.adapter
+    # Where the user named a model's folder, transformers gets that, whatever we made of it.
+    named = Path(sources.settings.source)
+    folder = named if named.is_absolute() and (named / CONFIG).exists() else checkpoint.folder
+    # `checkpoint.config` describes the merged model, whose vocabulary or head may be new.
+    saved, tensors = _saved(checkpoint, folder)
+    config = _config(saved)
+    if adapter is not None and "id2label" in checkpoint.config:
+        config.id2label = {int(key): text for key, text in checkpoint.config["id2label"].items()}
+    if rope:
+        config.rope_parameters |= rope
+    auto = auto or _generating(config)
     # transformers would allocate and initialise whatever the config asks for and the files lack.
     with torch.device("meta"):
-        declared = model_class(config).num_parameters()
-    if declared > (held := sum(tensor.size for tensor in checkpoint.tensors.values())):
+        empty = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+    held = sum(tensor.size for tensor in checkpoint.tensors.values())
+    if (declared := empty.num_parameters()) > MOST_WEIGHTS_PER_ELEMENT * held:
         raise NotRun(f"config.json describes {declared:,} weights, and the source has {held:,}")
-    model, report = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=state_dict(widened(checkpoint.tensors, checkpoint.config)),
-        dtype=torch.float32,
-        output_loading_info=True,
-        trust_remote_code=False,
-        **IMPLEMENTATIONS,
-    )
-    if report["missing_keys"]:
-        raise NotRun(f"transformers finds no {min(report['missing_keys'])} in the source")
-    return (_adapted(model, adapter, checkpoint.config) if adapter else model).eval()
+
+    name, loaded = "transformers", None
+    # On a CPU it does not widen FP8 as the runtimes do, and it cannot be told one file of a folder.
+    has_fp8 = any(each.dtype in FP8 for each in checkpoint.tensors.values())
+    if not (has_fp8 or named.is_file() or PARAMS in checkpoint.companions):
+        own = copy.deepcopy(config)
+        options = {"quantization_config": _mxfp4(own, saved)} if has_mxfp4(saved) else {}
+        with suppress(Exception):  # such as weights under names that it does not look for
+            loaded = _load(auto, folder, own, **options)
+    if loaded is None or _lacking(loaded[1], adapter):
+        name = "transformers, given the tensors"
+        loaded = None  # frees the first attempt
+        loaded = _load(type(empty), None, empty.config, state_dict=state_dict(tensors))
+    model, missing = loaded
+    if lacking := _lacking(missing, adapter):
+        raise NotRun(f"transformers finds no {lacking[0]} in the source")
+    # It has by itself applied an adapter that lies in the model's folder.
+    if adapter is not None and not getattr(model, "_hf_peft_config_loaded", False):
+        model = _adapted(model, adapter, checkpoint.config)
+    return name if adapter is None else f"{name} with PEFT", model.eval()
 
 
 def folder_model(folder: Path) -> tuple[Any, list[str]]:
     """A checkpoint as its user would load it, and the tensors that transformers did not find."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model, report = _model_class(config).from_pretrained(
-        folder,
-        config=config,
-        dtype=torch.float32,
-        output_loading_info=True,
-        trust_remote_code=False,
-        **IMPLEMENTATIONS,
-    )
-    return model.eval(), sorted(report["missing_keys"])
+    config = _config(read_json(folder / CONFIG))
+    model, missing = _load(_generating(config), folder, config)
+    return model.eval(), missing
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Any:
+    """The tokenizer may lie with the adapter."""
+    files = [path for name, path in checkpoint.companions.items() if is_vocabulary(name)]
     with quietly():
-        return transformers.AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=False, local_files_only=True
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            files[0].parent, trust_remote_code=False, local_files_only=True
         )
+    # A class that finds none of its files starts with nothing but its special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise NotRun("transformers finds no vocabulary in the source")
+    return tokenizer
 
 
 def logits(model: Any, ids: Sequence[int]) -> Array:
@@ -152,23 +175,85 @@ def _product(weight: Product) -> torch.Tensor:
     return (codes * scales).view(weight.shape).bfloat16()
 
 
-def _model_class(config: Any) -> Any:
+def _saved(checkpoint: Checkpoint, folder: Path) -> tuple[Mapping[str, Any], Mapping[str, Tensor]]:
+    """The config, and the tensors to give transformers if it cannot find them by itself."""
+    tensors = widened(checkpoint.tensors, quantization_holder(checkpoint))
+    if PARAMS in checkpoint.companions:
+        with redirect_stderr(io.StringIO()):  # the build has given its warnings
+            renamed = mistral_consolidated.tensors(checkpoint, tensors)
+        return mistral_consolidated.config(checkpoint), renamed
+    return read_json(folder / CONFIG) if (folder / CONFIG).exists() else checkpoint.config, tensors
+
+
+def _config(saved: Mapping[str, Any]) -> Any:
+    kind = saved.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise NotRun(f"transformers has no model of the type {kind!r}, and no model's code is run")
+    return transformers.CONFIG_MAPPING[kind].from_dict(_without_code(saved), **IMPLEMENTATIONS)
+
+
+def _without_code(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return list(map(_without_code, saved))
+    if not isinstance(saved, Mapping):
+        return saved
+    if saved.keys() == {"__float__"}:  # as transformers saves an infinity
+        return float(saved["__float__"])
+    return {key: _without_code(value) for key, value in saved.items() if key not in UNWANTED}
+
+
+def _mxfp4(config: Any, saved: Mapping[str, Any]) -> Any:
+    config.quantization_config = dict(saved["quantization_config"])
+    return transformers.Mxfp4Config(dequantize=True)  # type: ignore[no-untyped-call]
+
+
+def _generating(config: Any) -> Any:
     if config.model_type == "whisper":
-        return transformers.WhisperForConditionalGeneration
+        return transformers.AutoModelForSpeechSeq2Seq
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
+        return transformers.AutoModelForImageTextToText
     known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if getattr(config, "is_encoder_decoder", False) or type(config) not in known:
         raise NotRun(f"{config.model_type} is not a causal language model in transformers")
-    return known[type(config)]
+    return transformers.AutoModelForCausalLM
+
+
+def _load(kind: Any, folder: Path | None, config: Any, **options: Any) -> tuple[Any, list[str]]:
+    model, report = kind.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        trust_remote_code=False,
+        local_files_only=True,
+        **IMPLEMENTATIONS,
+        **options,
+    )
+    # MXFP4 experts arrive as BF16, which holds them exactly.
+    return model.float(), sorted(report["missing_keys"])
+
+
+def _lacking(missing: Sequence[str], adapter: Checkpoint | None) -> list[str]:
+    """Without BERT's pooler where nothing reads it, and a head that the adapter brings."""
+    brought = tuple(adapter.tensors) if adapter else ()
+    return [
+        name
+        for name in missing
+        if not name.startswith("pooler.") and not any(own.endswith(name) for own in brought)
+    ]
 
 
 def _adapted(model: Any, adapter: Checkpoint, merged_config: Mapping[str, Any]) -> Any:
+    if read_lora_config(adapter).from_mlx:
+        raise NotRun("PEFT does not load an adapter of mlx-lm's")
     try:
         import peft
     except ImportError:
         raise NotRun(
             "the reference for an adapter needs PEFT. Install it with: pip install peft"
         ) from None
-    if (rows := merged_config.get("vocab_size")) not in (None, model.config.vocab_size):
+    rows = text_config(merged_config).get("vocab_size")
+    if rows not in (None, model.config.get_text_config().vocab_size):
         model.resize_token_embeddings(rows, mean_resizing=False)
     # Unmerged, it computes what was trained. PEFT's merge is wrong for the ends of a tied model.
     return peft.PeftModel.from_pretrained(model, str(adapter.folder)).get_base_model()

@@ -16,7 +16,8 @@ from weightmill.tensors.recipes.tensor import CHUNK_ELEMENTS, Tensor
 Block = tuple[int, int]
 
 RUNTIME_SCALE = re.compile(
-    r"(.*)([._])(?:input_scale|input_scale_ub|input_zero_point|activation_scale|output_scale)"
+    r"(.*)([._])(?:input_scale|input_scale_ub|input_zero_point|activation_scale|output_scale"
+    r"|qscale_act)"
 )
 CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 
@@ -64,7 +65,7 @@ def widened(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[st
     }
     for name, codes in weights.items():
         spellings = [name + ending for ending in ("_scale_inv", "_scale", "_weight_scale")]
-        spellings.append(name.removesuffix(".weight") + ".scale")
+        spellings += [name.removesuffix(".weight") + end for end in (".scale", ".qscale_weight")]
         scale = next((spelling for spelling in spellings if spelling in tensors), None)
         if scale is None:
             raise WeightmillError(f"{name} is FP8 and has no scale in the source.")
@@ -82,10 +83,11 @@ def _serves_runtime(name: str, tensors: Mapping[str, Tensor], scheme: Mapping[st
 
 
 def _product(codes: Tensor, scales: Tensor, blocks: list[Block]) -> Product:
-    height = math.prod(codes.shape[-2:-1])
+    stack, height = codes.shape[:-2], math.prod(codes.shape[-2:-1])
     for block in blocks:
         grid = (math.ceil(height / block[0]), math.ceil(codes.cols / block[1]))
-        if scales.shape == (*codes.shape[:-2], *grid):
+        # ModelOpt keeps the axes that ran inside each block.
+        if scales.shape in ((*stack, *grid), (*stack, grid[0], 1, grid[1], 1)):
             break
     else:  # a scale for each equal run of whole rows: the tensor, an expert, or one row
         if scales.size == 0 or codes.rows % scales.size:
@@ -96,6 +98,11 @@ def _product(codes: Tensor, scales: Tensor, blocks: list[Block]) -> Product:
 
 def _blocks(scheme: Mapping[str, Any]) -> list[Block]:
     sizes = [scheme.get("weight_block_size")]
+    match scheme.get("global_quant_config"):  # Quark's
+        case {"weight": {"qscheme": "per_group", "group_size": size}}:
+            sizes.append([1, size])
+        case {"weight": {"block_size": size}}:
+            sizes.append(size)
     groups = scheme.get("config_groups")
     for group in groups.values() if isinstance(groups, Mapping) else ():
         weights = (group.get("weights") if isinstance(group, Mapping) else None) or {}

@@ -3,46 +3,64 @@
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
-from weightmill.formats.bf16.write import QUANTISATION_FILES
-from weightmill.formats.inputs import Sources
+from weightmill.formats.bf16.write import DROPPED_KEYS, QUANTISATION_FILES
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
-from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, quantization
+from weightmill.sources.checkpoints.fp8 import quantization
 from weightmill.sources.checkpoints.mtp import text_config
-from weightmill.sources.checkpoints.names import CONFIG, INDEX_SUFFIX
+from weightmill.sources.checkpoints.names import CONFIG, INDEX_SUFFIX, PARAMS, SPLIT_META
+from weightmill.sources.tokenizers.codec import Codec
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.verification.behaviour import Prompt, Subject, check_behaviour
-from weightmill.verification.checks import Finding, NotRun, Plan
-from weightmill.verification.folders import check_sums, differing_keys
+from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
+from weightmill.verification.folders import check_sums, json_faults
 from weightmill.verification.logits import limits_for
 from weightmill.verification.prompts import MOST_TOKENS
 from weightmill.verification.reference import NATIVE, summary
-from weightmill.verification.shards import check_stored, copy_faults, index_faults, read_shards
+from weightmill.verification.shards import (
+    HARMLESS,
+    check_stored,
+    copy_faults,
+    index_faults,
+    read_shards,
+)
+from weightmill.verification.source import Rederived
 
+LIBRARIES = ("safetensors", "tokenizers", "sentencepiece", "torch", "transformers")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
-def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
-    source, shards = sources.source, cache(partial(read_shards, path))
+def recognise(path: Path, settings: Settings) -> Recognised | None:
+    """Any folder of shards, unless it is of a format that says more of itself."""
+    if settings.quantized is not None or (path / SPLIT_META).exists():
+        return None
+    return Recognised("bf16", {}) if any(path.glob("*.safetensors")) else None
+
+
+def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
+    source = sources.source
+    weights = frozenset(name for name in source.companions if name.endswith(".safetensors"))
+    shards = cache(partial(read_shards, path, weights))
     expected = sources.weights(source)
     # Widening is exact, and a merged adapter is rounded once.
     limits = limits_for("f32" if sources.adapter is None else "bf16")
     native = source.config.get("model_type") == NATIVE
+
+    def logits() -> Finding:
+        evaluate = partial(_native_logits if native else _logits, path)
+        runtime = "torch" if native else "transformers"
+        return check_behaviour(sources, _subject(source), limits, runtime, evaluate)
+
     return {
         "checksums": lambda: check_sums(path),
         "indexes": lambda: Finding([*index_faults(path, shards()), *_file_faults(path, source)]),
-        "tensors": lambda: check_stored(expected, source.tensors, shards()),
-        "logits": lambda: check_behaviour(
-            sources,
-            _subject(source),
-            limits,
-            "torch" if native else "transformers",
-            partial(_native_logits if native else _logits, path),
-        ),
+        "tensors": lambda: check_stored(expected, source.tensors, shards(), sources.merging_error),
+        "logits": logits,
     }
 
 
@@ -50,19 +68,29 @@ def _file_faults(path: Path, source: Checkpoint) -> Iterator[str]:
     copied = {
         name: original
         for name, original in source.companions.items()
-        if name not in (CONFIG, *QUANTISATION_FILES) and not name.endswith(INDEX_SUFFIX)
+        if name not in (CONFIG, PARAMS, *QUANTISATION_FILES) and not name.endswith(INDEX_SUFFIX)
     }
     yield from copy_faults(path, copied)
+    for name in QUANTISATION_FILES:
+        if (path / name).exists():
+            yield f"{name} still says that the weights are quantised"
     if CONFIG in source.companions:
-        config = read_json(path / CONFIG)
-        if quantization(config):
+        if quantization(read_json(path / CONFIG)):
             yield f"{CONFIG} still says that the weights are quantised"
-        kept = {
-            key: value
-            for key, value in source.config.items()
-            if key not in (*CONFIG_KEYS, "dtype", "torch_dtype") and not key.endswith("_config")
-        }
-        yield from differing_keys(CONFIG, config, kept)
+        yield from json_faults(path / CONFIG, _unquantised(source.config), HARMLESS)
+    if PARAMS in source.companions:
+        params = read_json(source.companions[PARAMS])
+        kept = {key: value for key, value in params.items() if not key.startswith("quantization")}
+        yield from json_faults(path / PARAMS, kept)
+
+
+def _unquantised(config: Mapping[str, Any]) -> dict[str, Any]:
+    def widened(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping) and key.endswith("_config"):
+            return _unquantised(value)
+        return "bfloat16" if key.endswith("dtype") and str(value).startswith("float8") else value
+
+    return {key: widened(key, value) for key, value in config.items() if key not in DROPPED_KEYS}
 
 
 def _subject(source: Checkpoint) -> Subject:
@@ -77,7 +105,7 @@ def _subject(source: Checkpoint) -> Subject:
     context = next((config[key] for key in CONTEXT_KEYS if config.get(key)), MOST_TOKENS)
     weights = sum(tensor.size for tensor in source.tensors.values())
     routed = any("expert" in key and value for key, value in config.items())
-    return Subject(vocabulary, context, weights, routed)
+    return Subject(Codec(vocabulary).encode, rows, context, weights, routed)
 
 
 def _logits(path: Path, prompts: Mapping[str, Prompt]) -> list[Array]:

@@ -6,26 +6,43 @@ from pathlib import Path
 from weightmill.formats.contents import Weight
 from weightmill.formats.experts.read import layouts, read
 from weightmill.formats.experts.source import expert_weights
+from weightmill.formats.experts.write import describe
 from weightmill.formats.inputs import Sources
 from weightmill.settings import Settings
-from weightmill.sources.checkpoints.experts import PARTS
+from weightmill.sources.checkpoints.experts import PARTS, PROJECTIONS
 from weightmill.sources.checkpoints.files import read_json, reading
-from weightmill.tensors.recipes.affine import Packed
-from weightmill.verification.checks import Finding, Plan
+from weightmill.sources.checkpoints.names import SPLIT_META
+from weightmill.verification.checks import Finding, Plan, Recognised
 from weightmill.verification.difference import same_bytes
-from weightmill.verification.folders import check_sums, differing_keys, read_shard
+from weightmill.verification.folders import check_sums, differing_keys, document_faults, read_shard
 from weightmill.verification.tensors import check_tensors
+
+LIBRARIES = ("safetensors",)
+HARMLESS = "out_dir|src_dir"  # where the packer wrote and read
+
+
+def recognise(path: Path, settings: Settings) -> Recognised | None:
+    if not (path / SPLIT_META).exists():
+        return None
+    contents = read(path)
+    held = {entry.name.split(".")[1] for entry in contents.entries}
+    shown = {
+        "expert_bits": contents.metadata["bits"],
+        "expert_group_size": contents.metadata["group_size"],
+        "expert_layers": tuple(contents.metadata["moe_layers"]),
+        "expert_projections": tuple(name for name in PROJECTIONS if name in held),
+        "expert_layouts": layouts(path),
+    }
+    return Recognised("experts", shown)
 
 
 def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
-    expected = expert_weights(sources, settings)
-    first = next(iter(expected.values()))
-    packing = {"bits": settings.expert_bits, "group_size": settings.expert_group_size}
-    if isinstance(first, Packed):
-        packing = {"bits": first.bits, "group_size": first.group_size}
+    expected, layout = expert_weights(sources, settings), describe(sources, settings)
     checks = {
         "checksums": lambda: check_sums(path),
-        "indexes": lambda: Finding(list(_index_faults(path, settings, packing))),
+        "indexes": lambda: Finding(
+            [*_index_faults(path, settings), *document_faults(path, layout, HARMLESS)]
+        ),
         "tensors": lambda: check_tensors(expected, read(path).weights),
     }
     if len(set(settings.expert_layouts)) > 1:
@@ -33,17 +50,10 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
     return checks
 
 
-def _index_faults(path: Path, settings: Settings, packing: dict[str, int]) -> Iterator[str]:
-    """What the reader does not rely on, and so does not check."""
+def _index_faults(path: Path, settings: Settings) -> Iterator[str]:
+    """What the reader does not rely on, held to the files and not to the writer's account."""
     if set(held := layouts(path)) != set(settings.expert_layouts):
         yield f"the layouts are {', '.join(held)}, not {', '.join(settings.expert_layouts)}"
-    meta = read_json(path / "_split_meta.json")
-    yield from differing_keys("_split_meta.json", meta.get("dims"), packing)
-    if "blobs" in held:
-        summary = {**packing, "layers": meta.get("moe_layers")}
-        yield from differing_keys(
-            "blob_index.json", read_json(path / "blobs" / "blob_index.json"), summary
-        )
     for file in sorted(path.glob("*.safetensors")):
         read_shard(file)
     for file in sorted(path.glob("compute_buffers/*.index.json")):

@@ -1,147 +1,156 @@
-"""model.gguf, judged by llama.cpp where it is installed."""
+"""model.gguf and mmproj.gguf, of any family and whoever made them, judged by llama.cpp."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from gguf import Keys
+from gguf import Keys, LlamaFileType
 
-from weightmill.dtypes import Array
-from weightmill.errors import WeightmillError
-from weightmill.formats.contents import Contents
-from weightmill.formats.gguf.header import read_header
-from weightmill.formats.gguf.names import ROPE_FACTORS
-from weightmill.formats.gguf.read import read
-from weightmill.formats.inputs import Sources
-from weightmill.models.decoder.model import Decoder, DecoderConfig, Rope
-from weightmill.models.decoder.rope import frequencies
+from weightmill.formats.contents import Weight
+from weightmill.formats.gguf.model import GgufModel
+from weightmill.formats.gguf.naming import named
+from weightmill.formats.gguf.source import gguf_files, is_gguf, read_pieces
+from weightmill.formats.gguf.write import source_model
 from weightmill.runtime import llama_cpp
 from weightmill.settings import Settings
-from weightmill.sources.tokenizers.spelling import token_bytes
-from weightmill.sources.tokenizers.vocabulary import Vocabulary
-from weightmill.tensors.recipes.ggml import decode_blocks
-from weightmill.verification.behaviour import Prompt, check_behaviour, subject_of
-from weightmill.verification.checks import Finding, Plan
-from weightmill.verification.logits import limits_for
-from weightmill.verification.reference import require_program
-from weightmill.verification.tensors import check_tensors, with_head
-from weightmill.verification.tokens import check_ids, check_vocabulary, departure, source_tokenizer
+from weightmill.verification.behaviour import Subject
+from weightmill.verification.checks import Finding, Plan, Recognised
+from weightmill.verification.declared import Declared, declared_by
+from weightmill.verification.folders import starts_with
+from weightmill.verification.gguf.configuration import check_configuration
+from weightmill.verification.gguf.running import PACKAGE, RUNTIME, SOURCE_GGUF, Trial, task_of
+from weightmill.verification.gguf.tensors import COMPUTED, check_placed, count_weights, weights_of
+from weightmill.verification.gguf.vocabulary import (
+    chat_in,
+    check_tokenizer,
+    closing,
+    spaced_after,
+    table,
+)
+from weightmill.verification.logits import precision_of
+from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
+from weightmill.verification.reference import attempting, require_program
+from weightmill.verification.source import Rederived
+from weightmill.verification.tokens import SourceTokenizer, chat_of, check_ids, source_tokenizers
 
-RUNTIME = "llama.cpp"
-PACKAGE = "llama.cpp, for example from conda-forge"
+LIBRARIES = ("gguf", "jinja2", "tokenizers", "sentencepiece", "torch", "transformers")
+PROGRAMS = ("llama-tokenize", "llama-results", "llama-embedding", "llama-completion")
+ACTIVATION_KEYS = ("hidden_activation", "hidden_act")
+
+Fields = Mapping[str, Any]
 
 
-def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
-    model, contents = sources.decoder(), cache(partial(read, path))
+def recognise(path: Path, settings: Settings) -> Recognised | None:
+    if not starts_with(path, b"GGUF"):
+        return None
+    fields = _read(path)[0]
+    architecture = fields.get(Keys.General.ARCHITECTURE)
+    labels = {int(kind): kind.name.partition("_")[2].lower() for kind in LlamaFileType}
+    number = fields.get(Keys.General.FILE_TYPE)
+    label = labels.get(number, "unknown") if type(number) is int else "unknown"
+    shown = {"dtype": "q8" if label == "q8_0" else label}
+    return Recognised("mmproj.gguf" if architecture == "clip" else "model.gguf", shown)
 
-    def tensors() -> Finding:
-        weights = contents().weights
-        # Some of llama.cpp's graphs cannot tie, and are given the embedding twice.
-        return check_tensors(with_head(model) if "lm_head" in weights else model.tensors, weights)
+
+def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
+    path, model = gguf_files(path)[0], named(source_model(sources, settings), settings)
+    source_file = gguf_files(Path(settings.source))[0] if is_gguf(settings.source) else None
+    declared = Declared() if source_file else declared_by(sources.source)
+    expected, file = _fields_of(model), cache(partial(_read, path))
+    task, check_task = task_of(expected)
+    chats = task == "logits"
+    tokenize = _tokenizer(path, lambda: file()[0])
+
+    @cache
+    def readings() -> list[SourceTokenizer]:
+        require_program(llama_cpp.TOKENIZE, PACKAGE)
+        if source_file is None:
+            return source_tokenizers(sources, len(table(expected)[0]))
+        encode = _tokenizer(source_file, lambda: expected)
+        with attempting("llama.cpp cannot read the source"):
+            encode(PROMPTS["english"], True)
+        return [SourceTokenizer(SOURCE_GGUF, encode)]
 
     def token_ids() -> Finding:
-        require_program(llama_cpp.TOKENIZE, PACKAGE)
-        source = source_tokenizer(sources.source, model.vocabulary)
-        return check_ids(source, RUNTIME, partial(_tokenize, path, model.vocabulary))
+        source = chat_in(expected) if source_file else chat_of(declared)
+        both = (source, chat_in(file()[0])) if chats else None
+        return check_ids(readings(), RUNTIME, tokenize, both, spaced_after(expected))
 
-    def logits() -> Finding:
-        require_program(llama_cpp.EVALUATE, PACKAGE)
+    def behaviour() -> Finding:
+        def agreement(reading: SourceTokenizer) -> int:
+            return sum(reading.encode(t, True) == tokenize(t, True) for t in PROMPTS.values())
+
+        closest, prefix = max(readings(), key=agreement), f"{model.architecture}."
+        subject = Subject(
+            lambda text: closest.encode(text, True),
+            tokens=len(table(expected)[0]),
+            context=expected.get(f"{prefix}context_length") or MOST_TOKENS,
+            weights=count_weights(model),
+            routed=bool(expected.get(f"{prefix}expert_count")),
+        )
+        encodings = [weight.encoding for weight in file()[1].values()]
+        if source_file:  # llama.cpp rounds its activations to suit the source's types too
+            encodings += [weight.encoding for weight in _read(source_file)[1].values()]
         # Even on f32 weights, llama.cpp takes GELU from a table of f16 values.
-        in_f16 = settings.dtype == "f32" and model.config.activation != "silu"
-        limits = limits_for("f16" if in_f16 else settings.dtype)
-        return check_behaviour(sources, subject_of(model), limits, RUNTIME, partial(_logits, path))
+        if next(filter(None, map(declared.config.get, ACTIVATION_KEYS)), None) != "silu":
+            encodings.append("f16")
+        precision = precision_of(*encodings)
+        return check_task(Trial(path, sources, source_file, expected, subject, precision))
 
     return {
-        "tensors": tensors,
-        "configuration": lambda: _check_fields(path, model, contents()),
-        "vocabulary": lambda: check_vocabulary(token_bytes(model.vocabulary), contents().tokens),
-        "token_ids": token_ids,
-        "logits": logits,
-    }
-
-
-def _check_fields(path: Path, model: Decoder, contents: Contents) -> Finding:
-    """The numbers that no tensor's shape gives away, and that coarse logits could hide."""
-    config = model.config
-    eps = Keys.Attention.LAYERNORM_RMS_EPS if config.norm == "rms" else Keys.Attention.LAYERNORM_EPS
-    # Each with its value, and with what llama.cpp assumes when it is absent.
-    fields: dict[str, tuple[float, float | None]] = {
-        Keys.LLM.BLOCK_COUNT: (config.n_layer, None),
-        Keys.Attention.HEAD_COUNT: (config.n_head, None),
-        Keys.Attention.HEAD_COUNT_KV: (config.n_kv_head, config.n_head),
-        eps: (config.norm_eps, None),
-        Keys.Attention.SCALE: (
-            config.attention_scale or config.head_dim**-0.5,
-            config.head_dim**-0.5,
+        **_static_checks(model, file, declared, sources, settings),
+        "vocabulary": lambda: check_tokenizer(
+            expected, file()[0], declared, chats=chats and source_file is None
         ),
-        Keys.LLM.EMBEDDING_SCALE: (config.embedding_multiplier, 1),
-        Keys.LLM.RESIDUAL_SCALE: (config.residual_multiplier, 1),
-        Keys.LLM.LOGIT_SCALE: (config.logits_divisor, 1),
+        "token_ids": token_ids,
+        task: behaviour,
     }
-    if config.rope:
-        fields[Keys.Rope.FREQ_BASE] = config.rope.theta, 10_000
-    if config.experts:
-        fields[Keys.LLM.EXPERT_USED_COUNT] = config.experts.top_k, None
-    faults = []
-    for template, (expected, assumed) in fields.items():
-        key = template.format(arch=contents.metadata.get(Keys.General.ARCHITECTURE))
-        found = contents.metadata.get(key, assumed)
-        if not (isinstance(found, int | float) and math.isclose(found, expected, rel_tol=1e-6)):
-            faults.append(f"{key} is {found}, and the source has {expected}")
-    return Finding([*faults, *_scaling_faults(path, config)], {"fields": len(fields)})
 
 
-def _scaling_faults(path: Path, config: DecoderConfig) -> Iterator[str]:
-    """Rotary scaling as llama.cpp will apply it. It acts on long texts, so no prompt shows it."""
-    if config.rope is None:
-        return
-    header = read_header(path)
-    architecture = header.fields.get(Keys.General.ARCHITECTURE)
+def projector_plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
+    from weightmill.formats.gguf.projector import projector_model
 
-    def number(template: str, assumed: float) -> float:
-        value = header.fields.get(template.format(arch=architecture), assumed)
-        return value if isinstance(value, int | float) and value > 0 else math.nan
-
-    kind = str(header.fields.get(Keys.Rope.SCALING_TYPE.format(arch=architecture), "linear"))
-    factor, amplitude = (
-        number(Keys.Rope.SCALING_FACTOR, 1),
-        number(Keys.Rope.SCALING_ATTN_FACTOR, 1),
-    )
-    written = Rope(config.rope.theta, "none" if kind == "none" else "linear", factor)
-    if kind == "yarn":
-        original = number(Keys.Rope.SCALING_ORIG_CTX_LEN, config.max_seq_len)
-        written = Rope(config.rope.theta, "yarn", factor, int(original) if original >= 1 else 1)
-        amplitude *= 1 + 0.1 * math.log(max(factor, 1))
-    found, expected = (frequencies(rope, config.head_dim) for rope in (written, config.rope))
-    for info in header.tensors:
-        if info.name == ROPE_FACTORS:
-            if info.shape != found.shape:
-                yield f"{info.name} has shape {info.shape}, not {found.shape}"
-                return
-            factors = decode_blocks(info.name, str(path), info.offset, info.shape, info.encoding)
-            found = found / factors.load()
-    if not np.allclose(found, expected, rtol=1e-5, atol=0):
-        yield f"the rotary frequencies are not the source's, whose scaling is {config.rope.scaling}"
-    if not math.isclose(amplitude, config.rope.attention_factor, rel_tol=1e-5):
-        yield (
-            f"the rotary attention factor is {amplitude:g}, and the source has "
-            f"{config.rope.attention_factor:g}"
-        )
+    model = projector_model(sources, settings)
+    return _static_checks(model, cache(partial(_read, path)), Declared(), sources, settings)
 
 
-def _tokenize(path: Path, vocabulary: Vocabulary, text: str) -> list[int]:
-    ids = llama_cpp.tokenize(path, text)
-    # llama-tokenize frames a text only if the file asks for BOS.
-    only_eos = vocabulary.add_eos and not vocabulary.add_bos
-    eos = [vocabulary.special["eos"]] if only_eos else []
-    return ids if ids[-1:] == eos else ids + eos
+def _static_checks(
+    model: GgufModel,
+    file: Callable[[], tuple[Fields, Mapping[str, Weight]]],
+    declared: Declared,
+    sources: Rederived,
+    settings: Settings,
+) -> Plan:
+    def tensors() -> Finding:
+        fields, weights = file()
+        weighted = any(key.startswith("quantize.imatrix.") for key in fields)
+        computed = max(COMPUTED, sources.merging_error)
+        return check_placed(model, weights, weighted=weighted, computed=computed)
+
+    def configuration() -> Finding:
+        (fields, weights), lowered = file(), settings.context_length is not None
+        return check_configuration(_fields_of(model), fields, declared, weights, lowered=lowered)
+
+    return {"tensors": tensors, "configuration": configuration}
 
 
-def _logits(path: Path, prompts: Mapping[str, Prompt]) -> Iterator[Array]:
-    for name, prompt in prompts.items():
-        ids, logits = llama_cpp.evaluate(path, prompt.text)
-        if ids != prompt.ids:
-            raise WeightmillError(departure(name, prompt.ids, ids))
-        yield logits
+def _read(path: Path) -> tuple[Fields, dict[str, Weight]]:
+    pieces = read_pieces(path)
+    return next(iter(pieces.values())).fields, weights_of(pieces)
+
+
+def _fields_of(model: GgufModel) -> dict[str, Any]:
+    general = {Keys.General.ARCHITECTURE: model.architecture, Keys.General.TYPE: model.kind}
+    return general | {
+        key: field.value for key, field in {**model.fields, **model.tokenizer}.items()
+    }
+
+
+def _tokenizer(path: Path, fields: Callable[[], Fields]) -> Callable[[str, bool], Sequence[int]]:
+    @cache
+    def encode(text: str, framed: bool) -> list[int]:
+        ids, end = llama_cpp.tokenize(path, text, framed), closing(fields()) if framed else []
+        return ids if ids[-1:] == end else ids + end
+
+    return encode

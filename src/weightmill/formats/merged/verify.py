@@ -1,21 +1,30 @@
 """output/merged: the quantised checkpoint unchanged, and the source's MTP layers beside it."""
 
+import json
 import re
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 
 from weightmill.formats.inputs import Sources
-from weightmill.formats.merged.notes import DESCRIPTION, EXEMPTIONS, MODELOPT
+from weightmill.formats.merged.notes import DESCRIPTION, EXEMPTIONS, noted_as_float
 from weightmill.formats.merged.write import added_tensors
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.fp8 import quantization
 from weightmill.sources.checkpoints.names import CONFIG, INDEX_SUFFIX
-from weightmill.verification.checks import Finding, Plan
-from weightmill.verification.folders import check_sums, differing_keys, files_in, read_shard
+from weightmill.verification.checks import Finding, Plan, Recognised
+from weightmill.verification.folders import (
+    check_sums,
+    differing_keys,
+    files_in,
+    json_faults,
+    read_shard,
+)
 from weightmill.verification.shards import (
+    HARMLESS,
     Shards,
     check_stored,
     copy_faults,
@@ -23,7 +32,14 @@ from weightmill.verification.shards import (
     read_shards,
 )
 
+LIBRARIES = ("safetensors",)
 MTP_SHARD = re.compile(r"mtp-\d+\.safetensors")
+
+
+def recognise(path: Path, settings: Settings) -> Recognised | None:
+    if settings.quantized is None or not any(path.glob("*.safetensors")):
+        return None
+    return Recognised("merged", {"max_shard_size": sys.maxsize})
 
 
 def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
@@ -31,6 +47,7 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
     prefixes, added = added_tensors(sources, settings)
     kept = {name: held for name, held in quantized.tensors.items() if not name.startswith(prefixes)}
     saved = {**sources.opened["source"].tensors, **kept}
+    notes = noted_as_float(quantized, sources.opened["source"], prefixes, added)
     foreign = frozenset(
         name
         for name in files_in(path) - quantized.shards.keys()
@@ -44,6 +61,7 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
                 *index_faults(path, shards()),
                 *_shard_faults(path, shards(), foreign, settings.max_shard_size),
                 *_note_faults(path, quantized, added),
+                *_config_faults(path, quantized, notes),
             ]
         )
 
@@ -75,9 +93,15 @@ def _note_faults(path: Path, quantized: Checkpoint, added: Collection[str]) -> I
         exempt = set(map(str, quantization(read_json(path / CONFIG)).get(key) or ()))
         modules = {name.rpartition(".")[0] or name for name in added}
         yield from (f"{key} in {CONFIG} lacks {module}" for module in sorted(modules - exempt))
+
+
+def _config_faults(path: Path, quantized: Checkpoint, notes: Mapping[str, bytes]) -> Iterator[str]:
+    """`notes` are the files that say so. Every other is the quantised checkpoint's own."""
+    for name, data in notes.items():
+        yield from json_faults(path / name, json.loads(data), HARMLESS)
     copied = {
         name: original
         for name, original in quantized.companions.items()
-        if name not in (CONFIG, MODELOPT, *descriptions) and not name.endswith(INDEX_SUFFIX)
+        if name not in notes and not name.endswith(INDEX_SUFFIX)
     }
     yield from copy_faults(path, copied)

@@ -1,6 +1,6 @@
 """model.pap, in both versions."""
 
-import math
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -13,31 +13,52 @@ from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Weight
 from weightmill.formats.inputs import Sources
+from weightmill.formats.pap.file import PapFile, parse
+from weightmill.formats.pap.header import DTYPES, MAGIC, TABLES, header_of
+from weightmill.formats.pap.json import canonical_json
 from weightmill.formats.pap.read import read, read_decoder
-from weightmill.models.decoder.model import Decoder, DecoderConfig
+from weightmill.formats.pap.tokenizer import tokenizer_metadata
+from weightmill.models.decoder.model import Decoder
 from weightmill.runtime.decoder import Runner
 from weightmill.settings import Settings
 from weightmill.sources.tokenizers.byte_level import from_bytes
 from weightmill.sources.tokenizers.codec import Codec
 from weightmill.sources.tokenizers.spelling import token_bytes
-from weightmill.sources.tokenizers.vocabulary import Vocabulary
+from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import take, transpose
 from weightmill.verification.behaviour import Prompt, check_behaviour, subject_of
-from weightmill.verification.checks import Finding, Plan
+from weightmill.verification.checks import Finding, Plan, Recognised
+from weightmill.verification.declared import Declared, declared_by, declared_faults
+from weightmill.verification.fields import departure, field_faults, flattened
+from weightmill.verification.folders import starts_with
 from weightmill.verification.logits import limits_for
 from weightmill.verification.tensors import check_tensors, with_head
-from weightmill.verification.tokens import check_ids, check_vocabulary, source_tokenizer
+from weightmill.verification.tokens import (
+    Chat,
+    chat_of,
+    check_ids,
+    check_vocabulary,
+    source_tokenizers,
+)
 
+LIBRARIES = ("tokenizers", "sentencepiece", "torch", "transformers", "jinja2")
 RUNTIME = "weightmill's runner"
-TABLES = ("wte", "wpe")  # the only matrices that the file does not transpose
+# Version 1 records no family, and has a head of its own even when tied.
+HARMLESS_IN_VERSION_1 = "family|tied|tie_weights"
+
+
+def recognise(path: Path, settings: Settings) -> Recognised | None:
+    if not starts_with(path, MAGIC):
+        return None
+    return Recognised("model.pap", {"dtype": DTYPES[parse(path).header.dtype]})
 
 
 def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
     model = sources.decoder()
+    declared = None if sources.source.pap else declared_by(sources.source)
     contents, written = cache(partial(read, path)), cache(partial(read_decoder, path))
-    with path.open("rb") as file:
-        version_1 = file.read(8)[4:] == (1).to_bytes(4, "little")
+    version_1 = starts_with(path, MAGIC + (1).to_bytes(4, "little"))
 
     @cache
     def source_ids() -> Array:
@@ -52,12 +73,19 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
 
     def vocabulary() -> Finding:
         spelled = token_bytes(model.vocabulary)
-        return check_vocabulary([spelled[number] for number in source_ids()], contents().tokens)
+        finding = check_vocabulary([spelled[number] for number in source_ids()], contents().tokens)
+        faults = _tokenizer_faults(model.vocabulary, written().vocabulary, declared, version_1)
+        return Finding([*finding.faults, *faults], finding.figures)
 
     def token_ids() -> Finding:
-        source = source_tokenizer(sources.source, model.vocabulary)
-        codec = Codec(_of_same_size(written(), model).vocabulary)
-        return check_ids(source, RUNTIME, lambda text: source_ids()[codec.encode(text)].tolist())
+        held = _of_same_size(written(), model).vocabulary
+        codec, source = Codec(held), chat_of(declared) if declared else _chat(model.vocabulary)
+        return check_ids(
+            source_tokenizers(sources, model.config.vocab_size),
+            RUNTIME,
+            lambda text, framed: source_ids()[codec.encode(text, framed)].tolist(),
+            None if version_1 else (source, _chat(held)),
+        )
 
     def evaluate(prompts: Mapping[str, Prompt]) -> Iterator[Array]:
         runner, file_ids = Runner(_of_same_size(written(), model)), np.argsort(source_ids())
@@ -65,14 +93,16 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
             runner.reset()
             yield runner.feed(file_ids[prompt.ids].tolist())[:, file_ids]
 
+    def logits() -> Finding:
+        limits = limits_for(*(place.dtype for place in parse(path).places))
+        return check_behaviour(sources, subject_of(model), limits, RUNTIME, evaluate)
+
     return {
         "tensors": tensors,
-        "configuration": lambda: _check_config(model.config, written().config, version_1),
+        "configuration": lambda: _check_config(model, written(), parse(path)),
         "vocabulary": vocabulary,
         "token_ids": token_ids,
-        "logits": lambda: check_behaviour(
-            sources, subject_of(model), limits_for(settings.dtype), RUNTIME, evaluate
-        ),
+        "logits": logits,
     }
 
 
@@ -112,30 +142,54 @@ def _as_stored(
     return expected, actual
 
 
-def _check_config(source: DecoderConfig, written: DecoderConfig, version_1: bool) -> Finding:
+def _check_config(source: Decoder, written: Decoder, file: PapFile) -> Finding:
     """A wrong number here could hide in the error of a quantised model's logits."""
-    expected, found = _flat(asdict(source)), _flat(asdict(written))
-    if version_1:  # it records no family, and has a head of its own even when tied
-        del expected["family"], expected["tied"]
-    faults = [
-        f"{key} is {found.get(key)}, and the source has {value}"
-        for key, value in expected.items()
-        if not _same(value, found.get(key))
-    ]
-    return Finding(faults, {"fields": len(expected)})
+    version, vocabulary = file.header.version, source.vocabulary
+    special = vocabulary.types.count(TokenType.CONTROL)
+    if version == 1:
+        special = len(vocabulary.tokens) - 256 - len(vocabulary.merges)
+    dtype = max((place.dtype for place in file.places), key=DTYPES.index)
+    header = header_of(source.config, version, dtype, len(vocabulary.merges), special)._asdict()
+    expected, found = header | asdict(source.config), file.header._asdict() | asdict(written.config)
+    harmless = HARMLESS_IN_VERSION_1 if version == 1 else "(?!)"
+    faults = list(field_faults("", expected, found, harmless))
+    return Finding(faults, {"fields": len(flattened(expected))})
 
 
-def _flat(fields: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
-    for key, value in fields.items():
-        if isinstance(value, Mapping):
-            flat.update({f"{key}.{inner}": item for inner, item in value.items()})
-        else:
-            flat[key] = value
-    return flat
+def _tokenizer_faults(
+    source: Vocabulary, written: Vocabulary, declared: Declared | None, version_1: bool
+) -> Iterator[str]:
+    """Beside its tokens, version 1 holds only the merges."""
+    if list(source.merges) != list(written.merges):
+        yield departure("merges", list(source.merges), list(written.merges))
+    if version_1:
+        return
+    yield from field_faults(
+        "the tokenizer's", _tokenizer_fields(source), _tokenizer_fields(written)
+    )
+    if declared:
+        roles = {role: n for role, n in written.special.items() if role in ("unk", "pad", "eos")}
+        template = written.chat_templates.get("default")
+        yield from declared_faults(declared, written.tokens, written.types, roles, template)
+        for number in sorted(declared.stops(written.tokens, eot=False) - {*written.stop_ids}):
+            yield f"generation would not stop at token {number}"
 
 
-def _same(expected: object, found: object) -> bool:
-    if isinstance(expected, float) and isinstance(found, float):
-        return math.isclose(expected, found, rel_tol=1e-6)  # the header holds float32
-    return expected == found
+def _tokenizer_fields(vocabulary: Vocabulary) -> dict[str, Any]:
+    definition = json.loads(canonical_json(vocabulary.definition))
+    if definition:  # as a list, since a token may be named anything
+        tokens = definition["model"].get("vocab", ())
+        definition["model"]["vocab"] = sorted(tokens.items()) if type(tokens) is dict else tokens
+    return {
+        **tokenizer_metadata(vocabulary, token_bytes(vocabulary)),
+        "types": list(map(int, vocabulary.types)),
+        "scores": np.array(vocabulary.scores, np.float32),
+        "definition": definition,
+        "sentencepiece": vocabulary.sentencepiece,
+    }
+
+
+def _chat(vocabulary: Vocabulary) -> Chat:
+    roles = {role: vocabulary.special.get(role) for role in ("bos", "eos")}
+    tokens = {role: vocabulary.tokens[n] for role, n in roles.items() if n is not None}
+    return Chat(vocabulary.chat_templates.get("default"), tokens)

@@ -4,20 +4,29 @@ import re
 import subprocess
 import tempfile
 import wave
-from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from weightmill.dtypes import Array
+from weightmill.formats.contents import Contents
 from weightmill.formats.inputs import Sources
+from weightmill.formats.whisper.mel import mel_filters
 from weightmill.formats.whisper.read import read
-from weightmill.models.whisper import Whisper, read_whisper
+from weightmill.formats.whisper.write import HEADER_FIELDS, MAGIC
+from weightmill.models.whisper import (
+    EMBEDDING,
+    Whisper,
+    WhisperConfig,
+    read_whisper,
+    require_whisper,
+)
 from weightmill.runtime import whisper_cpp
 from weightmill.settings import Settings
-from weightmill.verification.checks import Finding, NotRun, Plan
-from weightmill.verification.folders import differing_keys
+from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
+from weightmill.verification.fields import departure
+from weightmill.verification.folders import starts_with
 from weightmill.verification.prompts import SPEECH
 from weightmill.verification.reference import (
     attempting,
@@ -28,6 +37,12 @@ from weightmill.verification.reference import (
 from weightmill.verification.tensors import check_tensors
 from weightmill.verification.tokens import check_vocabulary
 
+LIBRARIES = ("tokenizers", "torch", "transformers")
+PROGRAMS = ("whisper-cli", "espeak-ng")
+# ggml's number for a file whose matrices have each type. Quantised ones add 1000 per version.
+FILE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2002, "q4_1": 2003, "q8_0": 2007, "q5_0": 2008}
+FILE_TYPES |= {"q5_1": 2009, **{f"q{bits}_k": 2008 + bits for bits in range(2, 7)}}
+FILTER_ERROR = 1e-7  # a few roundings to float32 of values under 0.05
 SPEAKER = "espeak-ng"
 SAMPLE_RATE = 16_000
 ENGLISH_ONLY_VOCABULARY = 51_864
@@ -36,21 +51,48 @@ MOST_SOURCE_ERROR = 0.25
 MOST_WORD_ERROR = 0.2
 
 
+def recognise(path: Path, settings: Settings) -> Recognised | None:
+    if not starts_with(path, MAGIC.to_bytes(4, "little")):
+        return None
+    return Recognised("ggml-model.bin", {"dtype": read(path).metadata["dtype"]})
+
+
 def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
+    require_whisper(sources.source)
     model = read_whisper(sources.source, sources.weights(sources.source))
     contents = cache(partial(read, path))
 
-    def configuration() -> Finding:
-        header = contents().metadata
-        sizes = {key: size for key, size in asdict(model.config).items() if key in header}
-        return Finding(list(differing_keys("the header", header, sizes)), {"fields": len(sizes)})
+    def vocabulary() -> Finding:
+        # whisper.cpp names the tokens that a file leaves out, and OpenAI's lack the end of text.
+        tokens, ends = contents().tokens, model.tokens[-1:] == (b"<|endoftext|>",)
+        short = ends and len(tokens) == len(model.tokens) - 1
+        return check_vocabulary(model.tokens[:-1] if short else model.tokens, tokens)
 
     return {
         "tensors": lambda: check_tensors(model.tensors, contents().weights),
-        "configuration": configuration,
-        "vocabulary": lambda: check_vocabulary(model.tokens, contents().tokens),
+        "configuration": lambda: _check_header(path, model.config, contents()),
+        "vocabulary": vocabulary,
         "transcript": lambda: _check_transcript(path, sources, model),
     }
+
+
+def _check_header(path: Path, config: WhisperConfig, contents: Contents) -> Finding:
+    """From the bytes, since the header has the width twice and the reader skips the filters."""
+    names = (*HEADER_FIELDS, "the number of mel filters", "the length of a mel filter")
+    *sizes, file_type, bins, length = np.fromfile(path, "<i4", len(names) + 1, offset=4).tolist()
+    filters = mel_filters(config.num_mel_bins)
+    expected = (*(getattr(config, field) for field in HEADER_FIELDS), *filters.shape)
+    rows = zip(names, expected, (*sizes, bins, length), strict=True)
+    faults = [departure(*row) for row in rows if row[1] != row[2]]
+    if (bins, length) == filters.shape:
+        held = np.fromfile(path, "<f4", filters.size, offset=4 * (len(names) + 2))
+        if not np.allclose(held, filters.reshape(-1), rtol=0, atol=FILTER_ERROR):
+            faults.append("the mel filters are not Whisper's")
+    # whisper.cpp allocates each matrix by the file's type, and checks the quantisation's version.
+    matrix = contents.weights.get(EMBEDDING)
+    if matrix and file_type != FILE_TYPES.get(matrix.encoding):
+        faults.append(f"the file type is {file_type}, and the matrices are {matrix.encoding}")
+    return Finding(faults, {"fields": len(names) + 2})
 
 
 def word_error_rate(expected: str, found: str) -> float:
@@ -119,6 +161,6 @@ def _reference(sources: Sources, model: Whisper, samples: Array) -> str:
         raise NotRun(f"whisper.cpp's own token ids need {ENGLISH_ONLY_VOCABULARY:,} tokens")
     start = [50258, 50259, 50358 + more, 50362 + more] if more else [50257, 50362]
     with attempting("transformers cannot run the source"), torch_models.quietly():
-        loaded = torch_models.source_model(sources.source, sources.adapter)
+        _, loaded = torch_models.source_model(sources)
         ids = torch_models.transcribe(loaded, samples, SAMPLE_RATE, start, end=start[0] - 1)
         return b"".join(model.tokens[number] for number in ids).decode(errors="replace").strip()

@@ -1,0 +1,138 @@
+"""`weightmill verify`: hold a file of any format that we write to its source, whoever made it."""
+
+import argparse
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from weightmill.cli.terminal import print_json, print_lines, table
+from weightmill.configuration.values import absolute, resolve
+from weightmill.errors import WeightmillError
+from weightmill.formats.inputs import Sources
+from weightmill.formats.provenance import read_provenance
+from weightmill.settings import Settings
+from weightmill.sources.checkpoints.suggestions import similar_path
+from weightmill.targets import REVISIONS, TARGETS
+from weightmill.verification.checks import Recognised
+from weightmill.verification.folders import SUMS, sha256
+from weightmill.verification.tools import checks_file, checks_module
+from weightmill.verification.verify import verify
+
+PASSED, FAILED = 0, 1
+# Those that no file shows. Each flag is the setting of its name.
+SETTINGS = {
+    "source": ("S", "what the file was made from: a checkpoint, an adapter, a hub id or a GGUF"),
+    "revision": ("REVISION", "the source's, on the hub"),
+    "adapter": ("A", "a LoRA that was merged into the source"),
+    "adapter_revision": ("REVISION", "the adapter's, on the hub"),
+    "quantized": ("Q", "the checkpoint that a merged folder adds MTP layers to"),
+    "quantized_revision": ("REVISION", "that checkpoint's, on the hub"),
+    "context_length": ("TOKENS", "the context, if it was lowered on purpose"),
+    "task": ("TASK", "generate, embed or rerank, if the source does not show it"),
+    "gguf_pre_tokenizer": ("NAME", "llama.cpp's name for it, if weightmill does not recognise it"),
+    "verify_memory": ("SIZE", "the memory that running the model may take"),
+}
+# A figure of each check that says how near the file is to the source.
+HEADLINES = {
+    "tensors": "{tensors:,} tensors, relative error {relative_error:.2g}",
+    "configuration": "{fields} fields",
+    "vocabulary": "{tokens:,} tokens",
+    "token_ids": "{same_ids} of {prompts} prompts as in {reference}",
+    "logits": "KL divergence {kl_divergence:.2g}, same top token at {top1_agreement:.1%}",
+    "embeddings": "least cosine {least_cosine:.6f}",
+    "scores": "largest difference {largest_score_error:.2g}",
+    "generation": "same top token at {top1_agreement:.1%}",
+    "transcript": "word error rate {word_error_rate:.0%}",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a file or folder of a format that we write")
+    for name, (metavar, text) in SETTINGS.items():
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, metavar=metavar, help=text, required=name == "source")
+    parser.add_argument(
+        "--json", action="store_true", help="print the result as verify.json has it"
+    )
+    parser.epilog = "Exits with 0 if the file passes, 1 if it fails, and 2 on an error."
+
+
+def main(args: argparse.Namespace) -> int:
+    path = Path(absolute(args.file, Path.cwd()))
+    if not path.exists():
+        raise WeightmillError(f"There is no folder or file {args.file}.{similar_path(path)}")
+    given = {name: value for name in SETTINGS if (value := getattr(args, name)) is not None}
+    if empty := [name for name, value in given.items() if not value.strip()]:
+        raise WeightmillError(f"--{empty[0].replace('_', '-')} is empty.")
+    with TemporaryDirectory(prefix="weightmill-") as pins:
+        settings = resolve({**given, "cache_dir": pins}, Path.cwd())
+        target, shown = _recognised(path, settings)
+        unless_given = {**shown, **_recorded(path, target, settings)}
+        settings = replace(settings, **{k: v for k, v in unless_given.items() if k not in given})
+        document = verify(target, path, Sources(settings), settings, foreign=True)
+    if args.json:
+        print_json(document)
+    else:
+        print_lines(_lines(args.file, document))
+    return PASSED if document["passed"] else FAILED
+
+
+def _recognised(path: Path, settings: Settings) -> Recognised:
+    """The first format, in the order of the targets, that knows the file."""
+    for name in TARGETS:
+        if not checks_file(name).exists():
+            continue
+        try:
+            found: Recognised | None = import_module(checks_module(name)).recognise(path, settings)
+        except WeightmillError:  # It is of this format, and the checks will say how it is damaged.
+            if not os.access(path, os.R_OK):
+                raise
+            return Recognised(name, {"dtype": "unknown"})
+        if found:
+            return found
+    raise WeightmillError(
+        f"{path} is none of the formats that weightmill writes: GGUF, .pap, an ncnn file, a "
+        "whisper.cpp model, or a folder of safetensors or of experts."
+    )
+
+
+def _recorded(path: Path, target: str, settings: Settings) -> dict[str, Any]:
+    """The settings and hub commits in the provenance beside the file, if it is of these bytes."""
+    beside, summed = path.with_name(f"{path.name}.provenance.json"), path / SUMS
+    if not beside.is_file() or (path.is_dir() and not summed.is_file()):
+        return {}
+    recorded = read_provenance(beside)
+    if recorded["sha256"] != sha256(summed if path.is_dir() else path):
+        return {}
+    # The file may come from anyone, so it chooses no path and only its target's own settings.
+    names = [n for n in TARGETS[target].settings if recorded["settings"].get(n) not in (None, "")]
+    values = {name: recorded["settings"][name] for name in names}
+    for role, revision in REVISIONS.items():
+        origin = recorded["inputs"].get(role)
+        if origin and origin["repo"] and origin["repo"] == getattr(settings, role):
+            values[revision] = origin["commit"]
+    checked = resolve(values, Path.cwd())
+    return {name: getattr(checked, name) for name in values}
+
+
+def _lines(file: str, document: Mapping[str, Any]) -> Iterator[str]:
+    checks = document["checks"]
+    yield from table([(check["name"], check["status"], _detail(check)) for check in checks])
+    if not document["passed"]:
+        yield f"{file} failed verification."
+    elif skipped := [check["name"] for check in checks if check["status"] == "not run"]:
+        yield f"{file} passed the checks that ran. Not run: {', '.join(skipped)}."
+    else:
+        yield f"{file} passed every check."
+
+
+def _detail(check: Mapping[str, Any]) -> str:
+    if check["status"] == "passed":
+        with suppress(KeyError, TypeError):  # a format may have figures of its own
+            return HEADLINES[check["name"]].format(**check["figures"])
+    return " ".join((check["reason"] or "").split()) if check["status"] == "failed" else ""

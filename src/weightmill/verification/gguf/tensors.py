@@ -1,0 +1,132 @@
+"""Holds the tensors of a GGUF file to those that the source maps to."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+
+from weightmill.dtypes import Array
+from weightmill.formats.contents import Weight
+from weightmill.formats.gguf.header import Header
+from weightmill.formats.gguf.model import GgufModel, Placed
+from weightmill.tensors.recipes import views
+from weightmill.tensors.recipes.ggml import decode_blocks
+from weightmill.tensors.recipes.tensor import Stored, Tensor
+from weightmill.verification.bounds import Tolerance, loosened, tolerance
+from weightmill.verification.checks import Finding
+from weightmill.verification.tensors import check_tensors
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+# What two programs' float32 arithmetic may differ by, in such a step as an exponential.
+COMPUTED = 2.0**-20
+
+
+@dataclass(frozen=True, eq=False)
+class Span(Tensor):
+    """The values of a tensor from `start` on, in another shape."""
+
+    whole: Tensor
+    start: int
+
+    def read(self, rows: range, cols: range) -> Array:
+        width = self.whole.cols
+        start, stop = (self.start + row * self.cols for row in (rows.start, rows.stop))
+        first = start // width
+        flat = self.whole.read(range(first, -(-stop // width)), range(width)).reshape(-1)
+        window = flat[start - first * width : stop - first * width].reshape(len(rows), self.cols)
+        return np.ascontiguousarray(window[:, cols.start : cols.stop])
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacked(Tensor):
+    """The values of blocks that the source already holds."""
+
+    blocks: Tensor  # bytes, a row of them for each row of values
+    kind: GGMLQuantizationType
+
+    def read(self, rows: range, cols: range) -> Array:
+        values = dequantize(self.blocks.read(rows, range(self.blocks.cols)), self.kind)
+        return np.ascontiguousarray(values[:, cols.start : cols.stop], np.float32)
+
+
+def weights_of(pieces: Mapping[Path, Header]) -> dict[str, Weight]:
+    return {
+        info.name: Weight(
+            decode_blocks(info.name, str(path), info.offset, info.shape, info.encoding),
+            info.encoding,
+        )
+        for path, header in pieces.items()
+        for info in header.tensors
+    }
+
+
+def check_placed(
+    model: GgufModel, weights: Mapping[str, Weight], *, weighted: bool, computed: float = COMPUTED
+) -> Finding:
+    """Part by part, so that a fault names its expert.
+
+    A part that is computed from the source's values, and not only moved, may be off by `computed`.
+    """
+    wanted, held = {tensor.name: tensor for tensor in model.tensors}, dict(weights)
+    # llama.cpp takes the embedding for a head that is absent, so a tied one may be there or not.
+    if HEAD in held and EMBEDDING in wanted:
+        wanted.setdefault(HEAD, wanted[EMBEDDING])
+    elif HEAD in wanted and EMBEDDING in held:
+        held[HEAD] = held[EMBEDDING]
+    expected, actual, exact, faults = {}, dict[str, Weight](), set(), []
+    for name, placed in wanted.items():
+        weight = held.pop(name, None)
+        if weight is None:
+            expected[name] = placed.parts[0]
+        elif _squeezed(weight.values.shape) != _squeezed(placed.shape):
+            faults.append(f"{name} has shape {weight.values.shape}, not {placed.shape}")
+        else:
+            start = 0
+            for number, part in enumerate(_values(placed)):
+                key = name if len(placed.parts) == 1 else f"{name}[{number}]"
+                span = Span(key, weight.values.dtype, part.shape, weight.values, start)
+                expected[key], actual[key] = part, Weight(span, weight.encoding)
+                start += part.size
+                if placed.packed == weight.encoding:
+                    exact.add(key)
+
+    def allowance(true: Tensor, weight: Weight) -> Tolerance:
+        allowed = tolerance(true, weight, weighted=weighted)
+        return allowed if _only_moved(true) else loosened(allowed, computed)
+
+    finding = check_tensors(expected, actual | held, exact, allowance)
+    return Finding([*faults, *finding.faults], finding.figures)
+
+
+def _values(placed: Placed) -> Iterator[Tensor]:
+    for part in placed.parts:
+        if placed.packed is None or part.dtype != "U8":
+            yield part
+            continue
+        kind = GGMLQuantizationType[placed.packed.upper()]
+        values, size = GGML_QUANT_SIZES[kind]
+        width = placed.shape[-1] // values * size
+        blocks = Span(part.name, "U8", (part.size // width, width), part, 0)
+        yield Unpacked(part.name, "F32", (blocks.rows, placed.shape[-1]), blocks, kind)
+
+
+def _only_moved(tensor: Tensor) -> bool:
+    if type(tensor).__module__ != views.__name__:
+        return isinstance(tensor, Stored)
+    inputs = [getattr(tensor, field.name) for field in fields(tensor)]
+    inputs += [each for value in inputs if isinstance(value, tuple) for each in value]
+    return all(_only_moved(each) for each in inputs if isinstance(each, Tensor))
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ggml does not record leading axes of length 1."""
+    while len(shape) > 1 and shape[0] == 1:
+        shape = shape[1:]
+    return shape
+
+
+def count_weights(model: GgufModel) -> int:
+    return sum(math.prod(tensor.shape) for tensor in model.tensors)
