@@ -14,6 +14,12 @@ from support import ROOT, VECTORS, build, require, run, sha256, weightmill
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def without_the_checkout(monkeypatch):
+    """Or an installed program would import the checkout, and the tests would prove nothing."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built from the source archive, so that what the archive lacks is missed."""
@@ -58,19 +64,18 @@ def test_the_newest_dependencies_give_a_real_model_the_same_bytes(wheel, tmp_pat
     """As a user installs it: an empty environment, the package index, and no lock file."""
     venv.create(tmp_path / "venv", symlinks=True)
     python, program = (tmp_path / "venv/bin" / name for name in ("python", "weightmill"))
-    alone = {"PYTHONPATH": "", "PIP_CONSTRAINT": os.devnull}
     pip = [sys.executable, "-m", "pip", "--python", python]
-    run([*pip, "install", "--no-compile", wheel], env=alone, cwd=tmp_path)
+    run([*pip, "install", "--no-compile", wheel], env={"PIP_CONSTRAINT": os.devnull}, cwd=tmp_path)
 
     settings = {"source": "HuggingFaceTB/SmolLM2-135M-Instruct", "dtype": "q8"}
     targets, config = ["output/model.gguf", "output/model.pap"], map("=".join, settings.items())
-    run([program, "build", "-j2", *targets, "--config", *config], env=alone, cwd=tmp_path)
+    run([program, "build", *targets, "--config", *config], cwd=tmp_path)
     for target in ("model.gguf", "model.pap"):
         locked = build(tmp_path / "locked", target, **settings)
         assert sha256(tmp_path / "output" / target) == sha256(locked)
 
     arguments = ["run", "output/model.pap", "--prompt", "The capital of France is", "-n", "3"]
-    said = run([program, *arguments], env=alone, cwd=tmp_path).text
+    said = run([program, *arguments], cwd=tmp_path).text
     assert "Paris" in said
     assert said == weightmill(tmp_path, *arguments).text
     flags = ["-m", "output/model.gguf", "-p", arguments[3], "-n", "3", "-t", "1", "-c", "256"]
