@@ -156,6 +156,35 @@ def test_a_refusal_names_its_cause(copy, kind, changes, settings, message):
         write_gguf(source, **settings)
 
 
+@pytest.mark.parametrize(("local", "expected"), [(500.0, 500), (None, 9000)])
+def test_modernbert_as_transformers_4_saved_it(copy, local, expected):
+    old = {"global_rope_theta": 9000.0, "local_rope_theta": local, "global_attn_every_n_layers": 2}
+    source = copy("modernbert")
+    change_json(source / "config.json", rope_parameters=None, layer_types=None, **old)
+    fields = fields_of(write_gguf(source))
+    keys = ("rope.freq_base", "rope.freq_base_swa", "attention.sliding_window_pattern")
+    assert [fields[f"modern-bert.{key}"] for key in keys] == [9000, expected, 2]
+
+
+def test_the_folders_that_sentence_transformers_saves(made, tmp_path, capsys):
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    require(llama_cpp.EMBED)
+    embedder = SentenceTransformer(str(made / "bert"), device="cpu")
+    embedder.save(str(tmp_path / "embedder"))
+    ours = llama_cpp.embed(write_gguf(tmp_path / "embedder"), DOCUMENTS)
+    np.testing.assert_allclose(ours, embedder.encode(DOCUMENTS), atol=1e-2)
+
+    scoring = {"auto": "AutoModelForSequenceClassification", "num_labels": 1, "spread": 0.2}
+    source = tiny_encoder("xlm-roberta", tmp_path / "source", **scoring, **SMALL)
+    reranker, pairs = CrossEncoder(str(source), device="cpu"), [(QUERY, d) for d in DOCUMENTS]
+    reranker.save(str(tmp_path / "reranker"))
+    logits = llama_cpp.rank(write_gguf(tmp_path / "reranker"), pairs)[:, 0]
+    np.testing.assert_allclose(1 / (1 + np.exp(-logits)), reranker.predict(pairs), atol=1e-3)
+    said = capsys.readouterr().err
+    assert "does not know" not in said and "no modules.json" not in said
+
+
 def test_old_norm_names_and_a_shorter_context(made, tmp_path):
     def as_in_tensorflow(tensors):
         for name in [name for name in tensors if "LayerNorm" in name]:

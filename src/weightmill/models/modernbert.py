@@ -50,6 +50,7 @@ def read_config(fields: Fields) -> Config:
     layers = range(fields.size("num_hidden_layers", most=MOST_LAYERS))
     every = fields.size("global_attn_every_n_layers")
     context = fields.size("max_position_embeddings", most=MOST_POSITIONS)
+    local_theta = fields.spelled("local_rope_theta", "global_rope_theta")  # null means the same
 
     def unusual(activation: str, *biases: str) -> list[str]:
         name = fields.choice(activation, ACTIVATIONS)
@@ -68,9 +69,7 @@ def read_config(fields: Fields) -> Config:
         window=fields.size("local_attention", most=MOST_POSITIONS),
         sliding=tuple(sliding_layers(fields, [layer % every != 0 for layer in layers])),
         rope=read_rope(fields, context, layer_type="full_attention", theta="global_rope_theta"),
-        window_rope=read_rope(
-            fields, context, layer_type="sliding_attention", theta="local_rope_theta"
-        ),
+        window_rope=read_rope(fields, context, layer_type="sliding_attention", theta=local_theta),
         unusual=tuple(unusual("hidden_activation", "norm_bias", "attention_bias", "mlp_bias")),
         unusual_head=tuple(head),
     )
