@@ -12,6 +12,7 @@ import transformers
 from family_rows import PROMPT, logits
 from family_rows.mixtures import ROWS
 from gguf_files import fields_of, tensors_of, write_gguf
+from planting import judge, statuses
 from safetensors.torch import load_file, save_file
 from support import build, require
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -178,6 +179,13 @@ def test_llama_cpp_runs_mxfp4_experts(source_of):
     ours, theirs = logits(ROWS["gpt_oss"], wide, write_gguf(packed))
     # ggml rounds the inputs of such a matrix to 8 bits, which changes a few tokens' experts.
     assert np.median(np.abs(ours - theirs).max(axis=1)) < 0.1 * theirs.std()
+
+
+def test_mxfp4_experts_pass_verification(source_of, tmp_path):
+    require(llama_cpp.EVALUATE)
+    settings = {"source": mxfp4_and_widened(source_of)[0], "dtype": "f32"}
+    build(tmp_path, "model.gguf", **settings)
+    assert set(statuses(judge(tmp_path, "model.gguf", **settings)).values()) == {"passed"}
 
 
 def test_an_mxfp4_scale_that_is_nan(source_of):
