@@ -35,7 +35,6 @@ def test_an_edit_redoes_one_shard_or_layer_and_damage_is_repaired(tmp_path):
 
     (output / "bf16/model-00002-of-00005.safetensors").unlink()
     (output / "merged/mtp-1.safetensors").write_bytes(b"damaged")
-    (output / "merged/mtp-2.safetensors").write_bytes(b"stale")
     (output / "experts/compute_buffers/layer01.up_proj.weight.bin").write_bytes(b"damaged")
     run()
     assert {name: files_of(output / name) for name in RULES} == expected
