@@ -6,7 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from support import ROOT, VECTORS, expected_sha256, sha256
+import pytest
+from support import ROOT, VECTORS, expected_sha256, require, run, sha256
 
 PART_RULES = ("serialize_weights", "export_tokenizer", "emit_graph")
 PART_RULES += ("dequantize_fp8", "merge_mtp", "pack_experts")
@@ -82,3 +83,11 @@ def copy_of_workflow(folder):
         shutil.copytree(ROOT / name, folder / name)
     shutil.copy(ROOT / "Snakefile", folder)
     return folder
+
+
+def with_own_mounts(script, line):
+    """Run a command after a script, in a mount namespace that ends with them."""
+    unshare = [require("unshare"), "--user", "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"]).returncode != 0:
+        pytest.skip("this kernel allows no user namespace to mount in")
+    return run([*unshare, "sh", "-c", f'{script} && exec "$@"', "sh", *line], check=False)

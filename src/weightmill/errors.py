@@ -57,7 +57,7 @@ def needs_verify_extra(purpose: str) -> WeightmillError:
     """The refusal for a job that lacks torch or transformers."""
     return WeightmillError(
         f"{purpose} needs torch and transformers (the verify extra). Install them with: "
-        f'{sys.executable} -m pip install torch==2.13.0 "transformers>=5"'
+        f'{sys.executable} -m pip install torch "transformers>=5" peft'
     )
 
 

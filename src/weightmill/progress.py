@@ -34,7 +34,8 @@ class Progress:
         now = time.monotonic()
         if count and (now - self.posted > SECONDS_BETWEEN_EVENTS or self.done >= self.total):
             self.posted = now
-            events.post("progress", self.stage or self.label, job=self.name, done=self.done)
+            stage = self.stage or self.label
+            events.post("progress", stage, job=self.name, done=self.done, total=self.total)
         if now - self.printed < SECONDS_BETWEEN_LINES or not 0 < self.done < self.total:
             return
         self.printed = now

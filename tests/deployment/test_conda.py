@@ -41,9 +41,7 @@ def test_jobs_in_the_environment_make_the_same_bytes_and_keys(with_conda, tmp_pa
     assert local.jobs["serialize_weights"] == 0
 
 
-def test_llama_quantize_and_verification_need_no_llama_cpp_on_path(
-    with_conda, tmp_path
-):
+def test_llama_quantize_and_verification_need_no_llama_cpp_on_path(with_conda, tmp_path):
     require("llama-quantize")
     source = tiny_model("llama", tmp_path / "source", hidden_size=256, intermediate_size=256)
     settings = {"source": source, "dtype": "iq3_m"}

@@ -22,8 +22,9 @@ from projects import (
     native_sha256,
     parts,
     refusal,
+    with_own_mounts,
 )
-from support import build, command, plan, require, run, sha256, snakemake, start
+from support import build, command, plan, run, sha256, snakemake, start
 
 from weightmill.errors import WeightmillError
 from weightmill.workflow.build import Build
@@ -36,14 +37,6 @@ KILLS = 50
 def background(line):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(line, start_new_session=True, stdin=subprocess.DEVNULL, **quiet)
-
-
-def with_own_mounts(script, line):
-    """Run a command after a script, in a mount namespace that ends with them."""
-    unshare = [require("unshare"), "--user", "--map-root-user", "--mount"]
-    if subprocess.run([*unshare, "true"]).returncode != 0:
-        pytest.skip("this kernel allows no user namespace to mount in")
-    return run([*unshare, "sh", "-c", f'{script} && exec "$@"', "sh", *line], check=False)
 
 
 def test_a_failed_rebuild_keeps_the_last_good_output(tmp_path):

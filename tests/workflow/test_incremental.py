@@ -106,9 +106,7 @@ def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
     assert sha256(tmp_path / "work" / PAP) == native_sha256("q8")
 
 
-def test_a_cluster_hashes_in_batches_and_only_what_changed(
-    tmp_path, monkeypatch
-):
+def test_a_cluster_hashes_in_batches_and_only_what_changed(tmp_path, monkeypatch):
     def batches():
         job = start(tmp_path, "bf16", source=source)
         check_source(job, tmp_path / "findings.json")

@@ -15,9 +15,11 @@ SECONDS_BEFORE_ESTIMATE = 0.5
 
 @dataclass
 class _Stage:
-    total: int
+    total: int  # 0 if it was not announced
     started: float = field(default_factory=time.monotonic)
-    done: dict[str, int] = field(default_factory=dict)  # by job
+    jobs: dict[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # the bytes done, and of how many
 
 
 class Display:
@@ -33,9 +35,10 @@ class Display:
             kind, text = event["kind"], event["text"]
             if kind == "stage":
                 self.stages[text], self.latest = _Stage(event["total"]), text
-            elif kind == "progress" and text in self.stages:
-                self.stages[text].done[event["job"]], self.latest = event["done"], text
-            elif kind not in ("progress", "error") and text not in self.said:
+            elif kind == "progress":
+                stage, self.latest = self.stages.setdefault(text, _Stage(0)), text
+                stage.jobs[event["job"]] = event["done"], event["total"]
+            elif kind != "error" and text not in self.said:
                 self.said.add(text)
                 self.warnings += kind == "warning"
                 if kind != "warning" or self.warnings <= MOST_WARNINGS:
@@ -65,14 +68,15 @@ class Display:
 
 def _bar(stage: _Stage) -> str:
     seconds = time.monotonic() - stage.started
-    if not stage.total:
+    total = max(stage.total, sum(size for _, size in stage.jobs.values()))
+    if not total:
         return f", {_duration(seconds)}"
-    done = min(sum(stage.done.values()), stage.total)
-    cells = ("#" * (BAR_CELLS * done // stage.total)).ljust(BAR_CELLS, "-")
-    text = f" [{cells}] {human_size(done)} of {human_size(stage.total)}"
+    done = min(sum(done for done, _ in stage.jobs.values()), total)
+    cells = ("#" * (BAR_CELLS * done // total)).ljust(BAR_CELLS, "-")
+    text = f" [{cells}] {human_size(done)} of {human_size(total)}"
     if not done or seconds < SECONDS_BEFORE_ESTIMATE:
         return text
-    return f"{text}, {_duration(seconds * (stage.total - done) / done)} left"
+    return f"{text}, {_duration(seconds * (total - done) / done)} left"
 
 
 def _duration(seconds: float) -> str:

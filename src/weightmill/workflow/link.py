@@ -14,7 +14,7 @@ from weightmill.store.blueprint import WHOLE
 from weightmill.store.checksums import SUMS, checksum_line, pack_checksums, parse_checksums
 from weightmill.store.link import sha256_of
 from weightmill.store.parts import find_part
-from weightmill.store.signatures import changed_during_build
+from weightmill.store.signatures import changed_during_build, signature
 from weightmill.targets import ENCODING_RULES
 from weightmill.workflow import receipt as receipts
 from weightmill.workflow.build import Build, beside
@@ -39,7 +39,7 @@ def link_output(build: Build, threads: int = 1) -> None:
     plan, output = read_plan(build.steps), build.output
     small_files, inputs = build.load("layout")
     old = read_receipt(receipt_of(output))
-    tools = _tools(build, plan)
+    tools, reuse = _tools(build, plan), _reuse(build, plan)
     remove(build.steps / "linked")
     with replacing(build.steps / "linked") as folder:
         folder.mkdir()
@@ -69,11 +69,10 @@ def link_output(build: Build, threads: int = 1) -> None:
             beside(new, ending).write_bytes(data)
         names = [str(Path(output.name, name)) for name in files]
         names += [output.name + ending for ending in sidecars]
-        count = sum(step.rule in ENCODING_RULES for step in plan.steps)
         summary = (
             f"{human_size(size)} ({size:,} bytes), "
             f"{f'{SUMS} has sha256' if build.target.is_folder else 'sha256'} {sha256}"
-            f"{f', {plan.reused} of {count} parts reused' if count else ''}"
+            f"{reuse}"
         )
         content_key = plan.batch_keys[-1] if plan.batch_keys else ""
         receipt = Receipt(plan.key, content_key, sha256, tools, summary, names)
@@ -82,6 +81,16 @@ def link_output(build: Build, threads: int = 1) -> None:
             # Snakemake then removes only a name, and the target is absent for a mere moment.
             with suppress(OSError):
                 os.link(output, folder / "previous")
+
+
+def _reuse(build: Build, plan: Plan) -> str:
+    """The plan may be that of an earlier run, which made some of its steps."""
+    orders = [signature(build.state / name) for name in ("request.json", "link.json")]
+    started = max(order[2] for order in orders if order)
+    paths = [build.steps / name for name in plan.to_encode]
+    encoded = sum(path.exists() and path.lstat().st_mtime_ns >= started for path in paths)
+    count = sum(step.rule in ENCODING_RULES for step in plan.steps)
+    return f", {count - encoded} of {count} parts reused" if count else ""
 
 
 def _tools(build: Build, plan: Plan) -> dict[str, str]:

@@ -41,7 +41,7 @@ class Plan:
     linked: list[str]  # the names of the steps that the link reads
     part_keys: list[str]  # by number
     batch_keys: list[str]
-    reused: int  # of the steps that encode
+    to_encode: list[str]  # the names of the steps whose parts were not in the cache
 
     def step(self, name: str) -> Step:
         for step in self.steps:

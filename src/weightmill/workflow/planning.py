@@ -107,7 +107,7 @@ def _keyed(
         # A release's card is written by the link.
         request.tools if target.name == "release" else None,
     )
-    return Plan(target.name, key, size, listed, linked, part_keys, batch_keys, 0), inputs
+    return Plan(target.name, key, size, listed, linked, part_keys, batch_keys, []), inputs
 
 
 def _steps(
@@ -165,10 +165,9 @@ def _scheduled(build: Build, plan: Plan, blueprint: Blueprint) -> Plan:
     encoded = [step for name, step in left.items() if name.startswith(ENCODING_RULES)]
     work = sum(step.read for step in encoded) or 1
     shared = [replace(step, share=min(1.0, round(step.read / work, 3))) for step in named.values()]
-    count = sum(step.rule in ENCODING_RULES for step in shared)
     if total := sum(_part_bytes(step, blueprint) for step in encoded):
         events.post("stage", steps.encoding_stage(build), total=total)
-    return replace(plan, steps=shared, linked=linked, reused=count - len(encoded))
+    return replace(plan, steps=shared, linked=linked, to_encode=sorted(s.name for s in encoded))
 
 
 def _found(build: Build, plan: Plan, step: Step, blueprint: Blueprint) -> tuple[Step, bool]:

@@ -113,7 +113,7 @@ def hash_source(
 ) -> dict[Span, str]:
     cache = Cache(Path(request.settings.cache_dir))
     total = sum(map(_total, unhashed(cache, extents, signatures).values()))
-    progress = Progress(f"{request.shown}: hashing", total)
+    progress = Progress(f"{request.shown}: hashing", total) if total else None
     digests = {}
     for path, wanted in extents.items():
         found = digest_file(cache, path, signatures[path], wanted, threads, progress)

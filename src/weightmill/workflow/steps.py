@@ -143,7 +143,7 @@ def join(
     total = sum(length(segment) for segments in files.values() for segment in segments)
     mended: set[int] = set()
     while True:
-        stage = encoding_stage(build) + " files" if build.target.is_folder else None
+        stage = f"{build.request.shown}: writing files" if build.target.is_folder else None
         progress = Progress(f"{build.request.shown}: linking", total, stage)
         linker, left = Linker(entry, progress, has_spare_core=threads > 1), uses.copy()
         try:
