@@ -24,7 +24,7 @@ def main(text: str, folder: str, steps: str) -> None:
     )
     model = LlamaForCausalLM(config)
     ids = torch.tensor([tokenizer(Path(text).read_text("utf-8").strip())["input_ids"]])
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for _ in range(int(steps)):
         optimizer.zero_grad()
         model(ids, labels=ids).loss.backward()

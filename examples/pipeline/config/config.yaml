@@ -1,5 +1,5 @@
 # This workflow's own settings. weightmill reads none of them.
-steps: 60
+steps: 150
 
 weightmill:
   source: checkpoints/final

@@ -17,9 +17,7 @@ SECONDS_BEFORE_ESTIMATE = 0.5
 class _Stage:
     total: int  # 0 if it was not announced
     started: float = field(default_factory=time.monotonic)
-    jobs: dict[str, tuple[int, int]] = field(
-        default_factory=dict
-    )  # the bytes done, and of how many
+    jobs: dict[str, tuple[int, int]] = field(default_factory=dict)  # bytes done, of how many
 
 
 class Display:

@@ -25,15 +25,26 @@ def open_run(
 ) -> Run:
     """`arguments` are None when the command line, like the config file, is another workflow's."""
     if arguments is None:
-        return Run(Models(overlay(read_config(CONFIG, section_only=True), section(config))), host)
-    if is_job:
-        return Run(Models({}), host)
-    models = Models(settings_of_run(config, arguments, configfiles))
-    STATE.mkdir(parents=True, exist_ok=True)
-    closing.listen()
-    if not is_dry:
-        locks.lock_working_folder()
+        models = Models(overlay(read_config(CONFIG, section_only=True), section(config)))
+    else:
+        models = Models({} if is_job else settings_of_run(config, arguments, configfiles))
+    if arguments is not None and not is_job:
+        STATE.mkdir(parents=True, exist_ok=True)
+        closing.listen()
+        if not is_dry:
+            locks.lock_working_folder()
+    if not is_job:
+        _remove_dead_links(models.output_dir)
     return Run(models, host)
+
+
+def _remove_dead_links(outputs: Path) -> None:
+    """Those to parts that have left the cache. Snakemake takes one for a file, and then fails."""
+    for pattern in ("*.steps/*-*.part", "*/*.steps/*-*.part"):
+        for path in outputs.glob(pattern):
+            if not path.exists():
+                with suppress(OSError):
+                    path.unlink()
 
 
 def folder_pattern(models: Models, is_main: bool) -> str:

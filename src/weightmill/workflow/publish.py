@@ -53,7 +53,7 @@ def _tidy_steps(build: Build) -> None:
                 with suppress(OSError), replacing(file) as temporary:
                     temporary.symlink_to(os.path.relpath(published, file.parent))
         elif path.is_symlink() and not path.exists():
-            path.unlink()
+            path.unlink(missing_ok=True)
             beside(path, ".xxh3").unlink(missing_ok=True)
     for sums in build.steps.glob("*-*.sha256"):
         sums.touch()  # which vouches for the files as they now are
