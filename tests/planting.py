@@ -3,12 +3,17 @@
 import json
 import shutil
 
+import gguf
+from models import tiny_model
 from safetensors.torch import load_file, save_file
 from support import build, settings_for
+from tokenizers import Tokenizer
 
 from weightmill.formats.inputs import Sources
 from weightmill.targets import verified_with
-from weightmill.verification.verify import verify
+from weightmill.verification.checks import run
+from weightmill.verification.source import Rederived
+from weightmill.verification.verify import plan_for, verify
 
 
 def judge(folder, target, **settings):
@@ -86,3 +91,64 @@ def in_fp8(source, folder, block=(32, 48)):
 
     scheme = {"quant_method": "fp8", "weight_block_size": list(block)}
     return edited(source, folder, quantise, config=lambda c: c.update(quantization_config=scheme))
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n"
+    "{{ message.content }}<|done|>\n{% endfor %}{{ eos_token }}<|turn|>assistant\n"
+)
+CHAT_TOKENS = ("<|begin|>", "<|turn|>", "<|done|>", "<|pad|>", "<|call_tool|>")
+
+
+def chat_model(folder, family="llama", **config):
+    """A small model with all that a chat model declares. Its added tokens start at id 320."""
+    tiny_model(family, folder, vocab_size=328, bos_token_id=320, num_hidden_layers=1, **config)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(CHAT_TOKENS))
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    names = {"bos_token": "<|begin|>", "pad_token": "<|pad|>", "unk_token": "<|endoftext|>"}
+    edit_json(folder / "tokenizer_config.json", lambda options: options.update(names))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    sampling = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1}
+    generation = {"eos_token_id": [0, 322, 324], "do_sample": True, "min_p": 0.02, **sampling}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+def static_checks(folder, target, path, **settings):
+    """A function that tells whether `path` now fails a check that needs no runtime."""
+    resolved = settings_for(folder, **settings)
+    sources = Rederived(resolved)
+
+    def failing():
+        plan = plan_for(target, path, sources, resolved)
+        quick = [n for n in ("indexes", "configuration", "vocabulary", "tensors") if n in plan]
+        return any(run(name, plan[name]).status == "failed" for name in quick)
+
+    return failing
+
+
+def rewrite_gguf(original, path, **changes):
+    """A copy with other values for these fields, written by the gguf package. None drops one."""
+    reader = gguf.GGUFReader(original)
+    writer = gguf.GGUFWriter(path, "")
+    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    for key in {**fields, **changes}:
+        value = changes[key] if key in changes else fields[key].contents()
+        if value is not None and key in fields:
+            writer.add_key_value(key, value, *fields[key].types)
+        elif value is not None:
+            kind = gguf.GGUFValueType
+            writer.add_key_value(
+                key, value, kind.UINT32 if type(value) is int else kind.get_type(value)
+            )
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

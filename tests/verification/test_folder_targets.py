@@ -42,7 +42,9 @@ def test_the_vectors_pass(tmp_path, target):
 def test_experts_at_other_widths(tmp_path, bits, group):
     settings = {**EXPERTS, "expert_bits": bits, "expert_group_size": group, "expert_layers": "1"}
     assert set(statuses(verified(tmp_path, "experts", **settings)).values()) == {"passed"}
-    assert "bits as" in judge(tmp_path, "experts", **settings | {"expert_bits": 4})["failure"]
+    assert (
+        f"bits is {bits}" in judge(tmp_path, "experts", **settings | {"expert_bits": 4})["failure"]
+    )
 
 
 def test_learned_scales_stay_and_those_of_the_runtime_go(tmp_path):

@@ -12,6 +12,7 @@ from support import VECTORS, build, require, sha256
 from whisper_models import tiny_whisper
 
 from weightmill.formats.whisper.verify import word_error_rate
+from weightmill.verification.document import read_document
 
 SAMPLE = Path(__file__).parent / "model.pap.verify.json"
 
@@ -162,7 +163,7 @@ def test_without_llama_cpp(tmp_path, tiny, monkeypatch, capsys):
     document = verified(tmp_path, "model.gguf", source=tiny("llama"))
     assert (document["passed"], document["complete"]) == (True, False)
     assert statuses(document)["token_ids"] == statuses(document)["logits"] == "not run"
-    assert "llama-results is not on PATH" in capsys.readouterr().err
+    assert "llama-tokenize is not on PATH" in capsys.readouterr().err
 
 
 def test_too_large_for_the_memory(tmp_path, tiny, capsys):
@@ -243,6 +244,8 @@ def outline(value):
 def test_the_document_keeps_its_stored_form_and_names_no_place(tmp_path):
     source = VECTORS / "pap-odd/source"
     document = verified(tmp_path / "here", "model.pap", source=source, dtype="q8")
-    assert outline(document) == outline(json.loads(SAMPLE.read_bytes()))
+    stored = read_document(SAMPLE)
+    assert document["libraries"].keys() >= stored["libraries"].keys()
+    assert outline(document | {"libraries": {}}) == outline(stored | {"libraries": {}})
     copy = edited(source, tmp_path / "copy")
     assert verified(tmp_path / "there", "model.pap", source=copy, dtype="q8") == document

@@ -1,17 +1,18 @@
 """Verification can fail: each fault is caught, and the failure says where it is."""
 
+import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from planting import check, edit_bytes, edited, failed, in_fp8, judge, verified
 from support import VECTORS, build, require
 
-from weightmill.formats.gguf import read as gguf_reader
-from weightmill.formats.gguf import tensors as gguf_tensors
 from weightmill.formats.ncnn import model as ncnn_model
 from weightmill.formats.ncnn import read as ncnn_reader
-from weightmill.models.reading.registry import FAMILIES
+from weightmill.models import llama
+from weightmill.models.gguf import tensors as gguf_tensors
 from weightmill.tensors.recipes import fp8
 
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"
@@ -45,34 +46,31 @@ def test_transposed_matrix_at_few_bits(tmp_path, tiny, dtype):
     wrong = edited(tiny("llama"), tmp_path / "wrong", lambda t: t.update({O_PROJ: t[O_PROJ].T}))
     document = verified(tmp_path, "model.gguf", wrong, source=tiny("llama"), dtype=dtype)
     assert "tensors" in failed(document)
-    assert check(document, "tensors")["figures"]["worst"][0]["name"] == "l1.attn.wo"
+    assert check(document, "tensors")["figures"]["worst"][0]["name"] == "blk.1.attn_output.weight"
 
 
-def unpermuted(monkeypatch, *modules):
-    real = ncnn_model.head_rows
-    for module in modules:
-        if module in (ncnn_model, ncnn_reader):
-            monkeypatch.setattr(module, "head_rows", lambda *a, rotated: real(*a, rotated=False))
-        else:
-            monkeypatch.setattr(module, "adjacent_pair_order", lambda n, size: np.arange(n * size))
-
-
-@pytest.mark.parametrize(
-    ("target", "writer", "reader"),
-    [("model.ncnn.bin", ncnn_model, ncnn_reader), ("model.gguf", gguf_tensors, gguf_reader)],
-)
-def test_missing_qk_permutation(tmp_path, tiny, monkeypatch, target, writer, reader):
-    needs_runtime(target)
-    unpermuted(monkeypatch, writer)
-    document = verified(tmp_path, target, source=tiny("llama"), dtype="q8")
+def test_missing_qk_permutation_in_ncnn(tmp_path, tiny, monkeypatch):
+    target, unrotated = "model.ncnn.bin", partial(ncnn_model.head_rows, rotated=False)
+    monkeypatch.setattr(ncnn_model, "head_rows", lambda *sizes, rotated: unrotated(*sizes))
+    document = verified(tmp_path, target, source=tiny("llama"))
     assert failed(document) == {"tensors", "logits"}
     assert check(document, "tensors")["figures"]["worst"][0]["name"].endswith(("wq", "wk"))
 
     # A reader that shares the writer's mistake fools the tensor check, and not the runtime.
-    unpermuted(monkeypatch, reader)
-    document = judge(tmp_path, target, source=tiny("llama"), dtype="q8")
-    assert failed(document) == {"logits"}
-    assert "prompt '" in document["failure"]
+    monkeypatch.setattr(ncnn_reader, "head_rows", ncnn_model.head_rows)
+    assert failed(judge(tmp_path, target, source=tiny("llama"))) == {"logits"}
+
+
+def test_missing_qk_permutation_in_gguf(tmp_path, tiny, monkeypatch):
+    require("llama-results")
+    settings = {"source": tiny("llama"), "dtype": "q8"}
+    with monkeypatch.context() as mistaken:
+        mistaken.setattr(gguf_tensors, "adjacent_pair_order", lambda n, size: np.arange(n * size))
+        # While the mapping has the mistake, only the runtime can tell.
+        assert failed(verified(tmp_path, "model.gguf", **settings)) == {"logits"}
+    document = judge(tmp_path, "model.gguf", **settings)
+    assert failed(document) == {"tensors", "logits"}
+    assert re.search(r"attn_[qk]\.", check(document, "tensors")["figures"]["worst"][0]["name"])
 
 
 @pytest.mark.parametrize(("target", "dtype"), DECODERS)
@@ -109,7 +107,7 @@ def test_dropped_rotary_scaling_is_caught_without_running(tmp_path, tiny, target
     settings = {"source": source, "verify_memory": "1MB"}
     assert failed(verified(tmp_path, target, **settings)) == set()
     document = verified(tmp_path, target, tiny("llama"), **settings)
-    assert failed(document) == {"configuration"}
+    assert failed(document) - {"tensors"} == {"configuration"}  # a GGUF may hold it as a tensor
     assert "scaling" in document["failure"]
 
 
@@ -143,14 +141,14 @@ def test_swapped_experts(tmp_path, tiny, target):
     assert failed(document) == ({"tensors"} if target == "experts" else {"tensors", "logits"})
     figures = check(document, "tensors")["figures"]
     assert figures["faulty_tensors"] == 6
-    assert figures["worst"][0]["name"].startswith(("l1.moe.exp0.", "l1.moe.exp3."))
+    assert re.match(r"l1\.moe\.exp[03]\.|blk\.1\..*\[[03]\]", figures["worst"][0]["name"])
     assert figures["worst"][0]["name"] in document["failure"]
 
 
 def test_a_mistake_in_a_family_file_shows_in_the_logits(tmp_path, tiny, monkeypatch):
-    family = FAMILIES["llama"]
+    family = llama.FAMILY
     names = {**family.names, "ffn.w1": family.names["ffn.wg"], "ffn.wg": family.names["ffn.w1"]}
-    monkeypatch.setitem(FAMILIES, "llama", replace(family, names=names))
+    monkeypatch.setattr(llama, "FAMILY", replace(family, names=names))
     assert failed(verified(tmp_path, "model.pap", source=tiny("llama"))) == {"logits"}
 
 
@@ -198,11 +196,12 @@ def test_shifted_vocabulary_in_version_1_moves_the_rows(tmp_path, tiny):
     assert {row["name"] for row in worst[:2]} == {"wte", "lm_head"}
 
 
-def test_lost_merges_show_in_the_ids_alone(tmp_path, tiny):
+def test_lost_merges(tmp_path, tiny):
     wrong = edited(
         tiny("llama"), tmp_path / "wrong", tokenizer=lambda t: t["model"]["merges"].pop(0)
     )
-    assert failed(verified(tmp_path, "model.pap", wrong, source=tiny("llama"))) == {"token_ids"}
+    document = verified(tmp_path, "model.pap", wrong, source=tiny("llama"))
+    assert failed(document) == {"configuration", "vocabulary", "token_ids"}
 
 
 def test_missing_and_extra_tensors(tmp_path, tiny):

@@ -45,6 +45,9 @@ SPLIT_ALIKE = (
 )
 # llama.cpp's converter hides an added token of such a name, though the source does not.
 LOOKS_SPECIAL = re.compile(r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+# llama.cpp finds the tokens for infilling by their names, and some converters name their ids too.
+_INFILLING_KEY = re.compile(r"tokenizer\.ggml\.(fim_\w+|prefix|suffix|middle)_token_id")
+_INFILLING_TOKEN = re.compile(r"<.*(fim|pre|suf|mid|repo|file_sep).*>", re.IGNORECASE)
 _BY_MERGES = ("gpt2", "gemma4")
 _BY_SCORES = ("llama", "t5")
 _MATCHED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
@@ -147,7 +150,10 @@ def _field_faults(
     true, given = _as_taken(expected, key), _as_taken(found, key)
     if same(true, given):
         return
-    if role := ROLES.get(key):
+    if true is ABSENT and _INFILLING_KEY.fullmatch(key) and type(given) is int:
+        if any(map(_INFILLING_TOKEN.search, tokens[given : given + 1])):
+            return
+    elif role := ROLES.get(key):
         # We fill a role that the source leaves empty from its tokenizer's class. Others need not.
         stated = declared.ids_of(role, tokens)
         used = role == "eos" or _as_taken(found, f"tokenizer.ggml.add_{role}_token") is True

@@ -1,0 +1,136 @@
+"""Embedders, rerankers, T5 and projectors, and the types that an importance matrix steers."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+from encoder_models import TOWER, tiny_multimodal
+from family_rows import SIZES, all_rows
+from gguf_files import tensors_of
+from gguf_sources import entries_for, write_matrix
+from models import tiny_model
+from planting import check, edited, failed, judge, statuses, verified
+from support import build, require
+
+from weightmill.models.heads import pooling
+from weightmill.verification.tasks import check_scores
+
+ROWS = all_rows()
+
+
+@pytest.fixture(scope="module")
+def source_of(tmp_path_factory):
+    return functools.cache(lambda name: ROWS[name].make(ROWS[name], tmp_path_factory.mktemp("row")))
+
+
+def negating(*endings):
+    return lambda tensors: [t.neg_() for name, t in tensors.items() if name.endswith(endings)]
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "tensor"),
+    [
+        ("bert", "embeddings", "1.output.LayerNorm.weight"),
+        ("xlm-roberta reranker", "scores", "out_proj.weight"),
+        ("t5", "generation", "decoder.final_layer_norm.weight"),
+    ],
+)
+def test_the_result_of_the_task_is_checked(tmp_path, source_of, name, task, tensor):
+    require("llama-embedding")
+    settings = {"source": source_of(name), "dtype": "q8", **ROWS[name].settings}
+    assert statuses(verified(tmp_path, "model.gguf", **settings))[task] == "passed"
+    wrong = edited(source_of(name), tmp_path / "wrong", negating(tensor))
+    assert failed(verified(tmp_path, "model.gguf", wrong, **settings)) == {"tensors", task}
+
+
+def test_a_pooling_that_our_reader_mistakes(tmp_path, source_of, monkeypatch):
+    require("llama-embedding")
+    source = edited(source_of("bert"), tmp_path / "source")
+    (source / "1_Pooling").mkdir(exist_ok=True)
+    (source / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    kinds = (("", "Transformer"), ("1_Pooling", "Pooling"))
+    modules = [{"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds]
+    (source / "modules.json").write_text(json.dumps(modules))
+    assert failed(verified(tmp_path, "model.gguf", source=source)) == set()
+    monkeypatch.setattr(pooling, "modules_of", lambda checkpoint: [])
+    assert failed(verified(tmp_path / "again", "model.gguf", source=source)) == {"embeddings"}
+
+
+def test_scores_keep_their_order_unless_they_are_nearly_tied():
+    def faults(expected, found, precision):
+        return check_scores("abc", np.c_[expected], np.c_[found], precision).faults
+
+    assert not faults([1, 1.004, 3], [1.005, 1, 3], "f16")
+    assert faults([1, 2, 3], [1, 2, 3.011], "f16")
+    assert "'a' ranks above 'b'" in faults([1, 2, 3], [1.6, 1.4, 3], "q8")[0]
+
+
+def test_projector(tmp_path):
+    text = {**SIZES, "hidden_size": 64, "head_dim": 16, "vocab_size": 320}
+    source = tmp_path / "source"
+    tiny_multimodal("smolvlm", source, text_config=text, scale_factor=4, vision_config=TOWER)
+    images = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (source / "preprocessor_config.json").write_text(json.dumps(images))
+    document = verified(tmp_path, "mmproj.gguf", source=source, dtype="q8")
+    assert statuses(document) == {"tensors": "passed", "configuration": "passed"}
+    wrong = edited(
+        source,
+        tmp_path / "wrong",
+        negating("post_layernorm.weight"),
+        preprocessor_config=lambda config: config.update(image_std=[0.5, 0.5, 0.25]),
+    )
+    document = verified(tmp_path, "mmproj.gguf", wrong, source=source)
+    assert failed(document) == {"tensors", "configuration"}
+    assert "image_std[2] is 0.25" in document["failure"]
+
+
+@pytest.fixture(scope="module")
+def steered(tmp_path_factory):
+    """A model wide enough for K-quants, and a matrix whose columns differ ten thousandfold."""
+    folder = tmp_path_factory.mktemp("steered")
+    sizes = {**SIZES, "num_hidden_layers": 1, "num_key_value_heads": 1}
+    source = tiny_model("llama", folder / "source", spread=0.06, **sizes)
+    exact = build(folder, "model.gguf", source=source, dtype="f32")
+    shapes = {name: held.data.shape for name, held in tensors_of(exact).items()}
+    return {
+        "source": source,
+        "imatrix": write_matrix(folder / "m.gguf", entries_for(shapes)),
+    }, exact
+
+
+@pytest.mark.parametrize("dtype", ["q2_k_s", "q4_k_m", "q6_k", "iq4_xs", "q5_1", "iq2_xxs"])
+def test_types_with_a_matrix(tmp_path, steered, dtype):
+    require("llama-quantize")
+    settings = {**steered[0], "dtype": dtype}
+    assert set(statuses(verified(tmp_path, "model.gguf", **settings)).values()) == {"passed"}
+    wrong = edited(settings["source"], tmp_path / "wrong", negating("up_proj.weight"))
+    document = judge(tmp_path, "model.gguf", **settings | {"source": wrong, "verify_memory": "1MB"})
+    assert check(document, "tensors")["figures"]["faulty_tensors"] == 1
+
+
+def test_each_tensor_has_the_bound_of_its_own_type(tmp_path, steered):
+    require("llama-results")
+    settings = {"source": steered[0]["source"], "dtype": "q8", "tensor_types": "ffn_up=q2_k"}
+    assert failed(verified(tmp_path, "model.gguf", **settings)) == set()
+
+    def blur(tensors):  # by less than q2_k does
+        for name in ("up", "down"):
+            tensors[f"model.layers.0.mlp.{name}_proj.weight"] *= 1.02
+
+    wrong = edited(settings["source"], tmp_path / "wrong", blur)
+    reason = check(judge(tmp_path, "model.gguf", **settings | {"source": wrong}), "tensors")[
+        "reason"
+    ]
+    assert ("ffn_down" in reason, "ffn_up" in reason) == (True, False)
+
+
+def test_a_gguf_source_is_its_own_reference(tmp_path, steered):
+    require("llama-results")
+    settings, exact = steered
+    document = verified(tmp_path, "model.gguf", source=exact, dtype="q4_k_m")
+    assert set(statuses(document).values()) == {"passed"}
+    assert check(document, "logits")["figures"]["reference"] == "llama.cpp on the source GGUF"
+    wrong = edited(settings["source"], tmp_path / "wrong", negating("model.norm.weight"))
+    document = verified(tmp_path, "model.gguf", wrong, source=exact, dtype="q4_k_m")
+    assert failed(document) == {"tensors", "logits"}
