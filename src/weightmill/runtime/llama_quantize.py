@@ -13,16 +13,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gguf import GGUFValue, GGUFValueType, Keys
+from gguf import Keys
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf import imatrix
 from weightmill.formats.gguf.header import (
-    TensorInfo,
-    pack_fields,
-    pack_preamble,
-    pack_tensor,
-    padding,
     read_header,
 )
 from weightmill.gguf_types import label, overrides
@@ -31,7 +26,6 @@ from weightmill.settings import Settings
 from weightmill.sources.checkpoints.files import reading
 
 QUANTIZE, IMATRIX = "llama-quantize", "llama-imatrix"
-CHUNK_TOKENS = 512
 MOST_TEXT_BYTES = 64 << 20
 _TEXT, _RESULT = "calibration.txt", "result.gguf"
 _SURELY_LONG_ENOUGH = 1 << 17  # characters
@@ -62,17 +56,22 @@ def quantize(source: Path, output: Path, settings: Settings, threads: int) -> No
     arguments = ["--allow-requantize", *(word for t in types for word in ("--tensor-type", t))]
     with _own_folder(output) as folder:
         if settings.imatrix is not None:
-            copy_matrix(imatrix.read_matrix(Path(settings.imatrix)), folder / imatrix.FILE_NAME)
+            _copy_matrix(imatrix.read_matrix(Path(settings.imatrix)), folder / imatrix.FILE_NAME)
             arguments += ["--imatrix", imatrix.FILE_NAME]
         arguments += [str(source.absolute()), _RESULT, label(settings.dtype), str(threads)]
-        _run(QUANTIZE, arguments, folder, f"make {settings.dtype}")
+        run_program(QUANTIZE, arguments, f"make {settings.dtype}", folder)
 
 
 def compute_imatrix(model: Path, text: Path, output: Path, threads: int) -> None:
     """Measure the inputs of the model's matrices over the text."""
     content, fields = read_calibration(text), read_header(model).fields
-    context = Keys.LLM.CONTEXT_LENGTH.format(arch=fields.get(Keys.General.ARCHITECTURE))
-    chunk = min(CHUNK_TOKENS, fields.get(context) or CHUNK_TOKENS)
+    architecture = fields.get(Keys.General.ARCHITECTURE)
+    context = Keys.LLM.CONTEXT_LENGTH.format(arch=architecture)
+    if Keys.LLM.DECODER_START_TOKEN_ID.format(arch=architecture) in fields:
+        raise WeightmillError(
+            f"{IMATRIX} cannot run {architecture}, an encoder-decoder. Leave out calibration."
+        )
+    chunk = min(imatrix.USUAL_CHUNK_TOKENS, fields.get(context) or imatrix.USUAL_CHUNK_TOKENS)
     if len(content) < _SURELY_LONG_ENOUGH and (count := len(tokenize(model, content))) < 2 * chunk:
         raise WeightmillError(
             f"The calibration text {text} is too short: it has {count} tokens, and {IMATRIX} needs "
@@ -93,15 +92,15 @@ def compute_imatrix(model: Path, text: Path, output: Path, threads: int) -> None
     with _own_folder(output) as folder:
         (folder / _TEXT).write_bytes(content.encode())
         arguments = ["--no-ppl", *(word for pair in options.items() for word in pair)]
-        _run(IMATRIX, arguments, folder, "compute the importance matrix")
+        run_program(IMATRIX, arguments, "compute the importance matrix", folder)
 
 
-def read_calibration(path: Path) -> str:
+def read_calibration(path: Path, role: str = "calibration") -> str:
     """The text, without a byte order mark and with plain line ends."""
     with reading(path) as (file, size):
         if size > MOST_TEXT_BYTES:
             raise WeightmillError(
-                f"The calibration text {path} is over the limit of {MOST_TEXT_BYTES >> 20} MiB. "
+                f"The {role} text {path} is over the limit of {MOST_TEXT_BYTES >> 20} MiB. "
                 "A few hundred kilobytes are usual."
             )
         data = file.read()
@@ -112,7 +111,7 @@ def read_calibration(path: Path) -> str:
     except UnicodeDecodeError as error:
         place = error.start
     raise WeightmillError(
-        f"The calibration text {path} is not UTF-8 text, at byte {place}. Save it as UTF-8."
+        f"The {role} text {path} is not UTF-8 text, at byte {place}. Save it as UTF-8."
     )
 
 
@@ -124,26 +123,16 @@ def _own_folder(output: Path) -> Iterator[Path]:
         os.replace(Path(folder, _RESULT), output)
 
 
-def copy_matrix(matrix: imatrix.Matrix, path: Path) -> None:
-    """As GGUF, with no folder in the name of its text."""
-    fields = {
-        imatrix.DATASETS: GGUFValue([matrix.dataset], GGUFValueType.ARRAY),
-        imatrix.CHUNK_COUNT: GGUFValue(matrix.chunks, GGUFValueType.UINT32),
-        imatrix.CHUNK_SIZE: GGUFValue(CHUNK_TOKENS, GGUFValueType.UINT32),
-    }
-    tensors = [half for entry in matrix.entries.values() for half in (entry.sums, entry.counts)]
-    header, offset = pack_preamble(len(tensors), len(fields)) + pack_fields(fields), 0
-    for tensor in tensors:
-        header += pack_tensor(TensorInfo(tensor.name, "f32", tensor.shape, offset))
-        offset += tensor.nbytes + len(padding(tensor.nbytes))
+def _copy_matrix(matrix: imatrix.Matrix, path: Path) -> None:
     with open(path, "wb") as file:
-        file.write(header + padding(len(header)))
-        for tensor in tensors:
-            file.writelines(chunk.tobytes() for chunk in tensor.chunks())
-            file.write(padding(tensor.nbytes))
+        for piece in imatrix.matrix_layout(matrix):
+            file.write(piece if isinstance(piece, bytes) else piece.load().tobytes())
 
 
-def _run(program: str, arguments: Sequence[str], folder: Path, purpose: str) -> None:
+def run_program(
+    program: str, arguments: Sequence[str], purpose: str, folder: Path | None = None
+) -> None:
+    """Given a folder, it runs there and must leave its result there."""
     found = shutil.which(program)
     if found is None:
         raise WeightmillError(
@@ -157,10 +146,10 @@ def _run(program: str, arguments: Sequence[str], folder: Path, purpose: str) -> 
         stdin=subprocess.DEVNULL,
         capture_output=True,
         cwd=folder,
-        env=environment,
+        env=environment | {"GGML_NO_BACKTRACE": "1"},  # or a failed assertion starts a debugger
         check=False,
     )
-    if done.returncode != 0 or not (folder / _RESULT).is_file():
+    if done.returncode != 0 or (folder and not (folder / _RESULT).is_file()):
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         causes = [line for line in lines if re.search("error|failed|ASSERT|non-finite", line)]
         said = "\n".join((causes or lines)[-_ERROR_LINES_SHOWN:])

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from blake3 import blake3
 
 from weightmill import events
-from weightmill.errors import WeightmillError
+from weightmill.errors import WeightmillError, warn
 from weightmill.store.atomic import write_bytes
 from weightmill.store.cache import Cache
 from weightmill.store.code import files_digest
@@ -42,7 +42,12 @@ def can_run(request: Request, rule: str) -> bool:
 def check_programs(request: Request) -> None:
     """A release does without its quality figures. Nothing else can do without its program."""
     for rule, program in programs_of(TARGETS[request.target], request.settings).items():
-        if rule != "measure_reference" and not can_run(request, rule):
+        if rule == "measure_reference" and not can_run(request, rule):
+            warn(
+                f"The release's quality is not measured, because {program} is not on PATH. Install "
+                "llama.cpp, or add --sdm conda to take it from envs/."
+            )
+        elif not can_run(request, rule):
             need = "An importance matrix" if rule == "compute_imatrix" else "This type"
             raise WeightmillError(
                 f"{need} is made by {program}, which is not on PATH. Install llama.cpp, or add "

@@ -1,6 +1,7 @@
 """The licence, the base models and the languages that the source's model card states."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,23 @@ def read_card(sources: Sources) -> Card:
         # `source` may name another base than the one that the adapter was trained on.
         (hub.repo,) if hub else stated or base.base_models,
         own.languages or base.languages,
+    )
+
+
+def card_in(fields: Mapping[str, GGUFValue]) -> Card:
+    """What a GGUF file's own fields say."""
+
+    def text(key: str) -> str:
+        return str(fields[key].value) if key in fields else ""
+
+    urls = (text(key) for key in fields if re.fullmatch(r"general\.base_model\.\d+\.repo_url", key))
+    languages = fields[Keys.General.LANGUAGES].value if Keys.General.LANGUAGES in fields else []
+    return Card(
+        text(Keys.General.LICENSE),
+        text(Keys.General.LICENSE_NAME),
+        text(Keys.General.LICENSE_LINK),
+        tuple(filter(is_hub_id, (url.removeprefix(f"{HUB}/") for url in urls))),
+        tuple(languages) if isinstance(languages, list) else (),
     )
 
 

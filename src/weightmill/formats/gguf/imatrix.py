@@ -3,17 +3,25 @@
 import math
 import re
 import struct
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 import numpy as np
-from gguf import GGUFValue, GGUFValueType
+from gguf import GGUFValue, GGUFValueType, Keys
 
 from weightmill.errors import Problems, WeightmillError, warn
-from weightmill.formats.gguf.header import MOST_ENTRIES, read_header
-from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, is_quantisable
+from weightmill.formats.gguf.header import (
+    MOST_ENTRIES,
+    TensorInfo,
+    pack_fields,
+    pack_preamble,
+    pack_tensor,
+    padding,
+    read_header,
+)
+from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, is_quantisable, trimmed
 from weightmill.formats.gguf.model import GgufModel
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import reading
@@ -25,6 +33,7 @@ FILE_NAME = "imatrix.gguf"  # what outputs call the matrix, wherever it lies
 SUMS, COUNTS = ".in_sum2", ".counts"
 DATASETS, CHUNK_COUNT, CHUNK_SIZE = "imatrix.datasets", "imatrix.chunk_count", "imatrix.chunk_size"
 UNMEASURED = (*EMBEDDINGS, OUTPUT)  # by llama-imatrix, unless it is told to
+USUAL_CHUNK_TOKENS = 512
 LONGEST_NAME = 4096
 _NAMES_SHOWN = 4
 # The program also records products with views of weights, under names that no tensor has.
@@ -37,6 +46,7 @@ class Matrix:
     entries: Mapping[str, Averaged]  # by the name of the model's tensor
     dataset: str  # the last part of the calibration text's path
     chunks: int
+    chunk_tokens: int = USUAL_CHUNK_TOKENS
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -75,6 +85,26 @@ def read_matrix(path: Path) -> Matrix:
             )
     problems.raise_if_any()
     return matrix
+
+
+def matrix_layout(matrix: Matrix) -> Iterator[bytes | Stored]:
+    """The matrix as llama-imatrix writes it in GGUF, with no folder in the name of its text."""
+    fields = {
+        Keys.General.TYPE: GGUFValue("imatrix", GGUFValueType.STRING),
+        DATASETS: GGUFValue([matrix.dataset], GGUFValueType.ARRAY),
+        CHUNK_COUNT: GGUFValue(matrix.chunks, GGUFValueType.UINT32),
+        CHUNK_SIZE: GGUFValue(matrix.chunk_tokens, GGUFValueType.UINT32),
+    }
+    tensors = [half for entry in matrix.entries.values() for half in (entry.sums, entry.counts)]
+    header, offset = [pack_preamble(len(tensors), len(fields)), pack_fields(fields)], 0
+    for tensor in tensors:
+        header.append(pack_tensor(TensorInfo(tensor.name, "f32", trimmed(tensor.shape), offset)))
+        offset += tensor.nbytes + len(padding(tensor.nbytes))
+    yield b"".join(header) + padding(sum(map(len, header)))
+    for tensor in tensors:
+        yield tensor if isinstance(tensor, Stored) else tensor.load().tobytes()
+        if gap := padding(tensor.nbytes):
+            yield gap
 
 
 def importance_of(matrix: Matrix, model: GgufModel) -> dict[str, Averaged]:
@@ -163,12 +193,15 @@ def _read_gguf(path: Path) -> Matrix:
         )
     if not entries:
         raise _unsound(path, f"it holds no tensor whose name ends in {SUMS}")
-    datasets, chunks = header.fields.get(DATASETS), header.fields.get(CHUNK_COUNT)
+    datasets = header.fields.get(DATASETS)
+    numbers = map(header.fields.get, (CHUNK_COUNT, CHUNK_SIZE))
+    chunks, tokens = (n if type(n) is int and 0 < n < 1 << 32 else 0 for n in numbers)
     return Matrix(
         path,
         entries,
         _last_part(datasets[0]) if isinstance(datasets, list) and datasets else "",
-        chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0,
+        chunks,
+        tokens or USUAL_CHUNK_TOKENS,
     )
 
 

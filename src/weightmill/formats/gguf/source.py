@@ -107,16 +107,6 @@ def open_gguf(sources: Sources) -> GgufModel:
     return _model(architecture, headers, tensors)
 
 
-def read_finished(path: Path) -> GgufModel:
-    """A file whose tensors all stay as they are."""
-    header = read_header(path)
-    tensors = [
-        Placed(info.name, info.shape, (_stored(_values(path, info)),), packed=info.encoding)
-        for info in header.tensors
-    ]
-    return _model(header.fields[Keys.General.ARCHITECTURE], {path: header}, tensors)
-
-
 def _model(architecture: str, headers: Mapping[Path, Header], tensors: list[Placed]) -> GgufModel:
     fields: dict[str, GGUFValue] = copied_fields(*next(iter(headers.items())))
     for key in (SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS):

@@ -7,7 +7,7 @@ from pathlib import Path
 from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, Keys
 
 from weightmill.errors import WeightmillError, warn
-from weightmill.formats.gguf.card import card_fields, read_card
+from weightmill.formats.gguf.card import Card, card_fields
 from weightmill.formats.gguf.encodings import (
     encodings,
     exact_encodings,
@@ -30,17 +30,14 @@ from weightmill.formats.gguf.imatrix import (
 from weightmill.formats.gguf.mapping import gguf_model
 from weightmill.formats.gguf.mixes import file_type, in_order, trimmed
 from weightmill.formats.gguf.model import GgufModel
-from weightmill.formats.gguf.naming import file_stem, model_name, named
-from weightmill.formats.gguf.source import is_gguf, open_gguf, read_finished
+from weightmill.formats.gguf.naming import file_stem, named
+from weightmill.formats.gguf.source import is_gguf, open_gguf
 from weightmill.formats.inputs import Sources
 from weightmill.gguf_types import FLOATS, MIXES, NEED_A_MATRIX, by_llama_quantize
 from weightmill.layout import Layout, Piece
 from weightmill.settings import Settings
 from weightmill.tensors.recipes.importance import Averaged
-from weightmill.tensors.recipes.recipe import verbatim
 
-UNNAMED = "model"  # in the names of the files of a model that has none
-_LEADING = (Keys.General.ARCHITECTURE, Keys.General.TYPE, Keys.General.NAME)
 _MATRIX_ADVICE = "Set calibration=TEXT to compute one, or imatrix=FILE."
 
 
@@ -54,32 +51,32 @@ def describe(sources: Sources, settings: Settings) -> Layout:
     return file_layout(file)
 
 
+def release_model(model: GgufModel, settings: Settings, card: Card) -> GgufModel:
+    """The model under its name, with what its card says. A GGUF source has said that itself."""
+    model = named(model, settings)
+    if is_gguf(settings.source):
+        return model
+    name = {key: field for key, field in model.fields.items() if key == Keys.General.NAME}
+    return replace(model, fields=name | card_fields(card) | dict(model.fields))
+
+
 def release_files(
-    sources: Sources, settings: Settings, name: str, quantized: Path | None = None
+    sources: Sources, settings: Settings, name: str, model: GgufModel
 ) -> dict[str, list[Piece]]:
     """The file of `settings.dtype` under its name in a release, or its pieces under theirs.
 
-    The recipes are those of model.gguf. For a type that llama-quantize makes, `quantized` is what
-    the program made of `describe`'s file, and the tensors are copied from there.
+    The recipes are those of model.gguf. For a type that llama-quantize makes, this is the file
+    that it starts from, whole.
     """
-    if by_llama_quantize(settings.dtype, settings.tensor_types) != (quantized is not None):
-        raise ValueError("`quantized` is for the types that llama-quantize makes, and only those")
-    stem = file_stem(name, settings.dtype)
-    if name != (model_name(settings) or UNNAMED):
-        settings = replace(settings, model_name=name)
-    if quantized is None:
-        file = _described(sources, settings, named(source_model(sources, settings), settings))
-    else:
-        file = _finished_file(named(read_finished(quantized), settings))
-    if not is_gguf(settings.source):
-        general = {key: field for key, field in file.fields.items() if key in _LEADING}
-        file = replace(file, fields=general | card_fields(read_card(sources)) | dict(file.fields))
+    stem, file = file_stem(name, settings.dtype), _described(sources, settings, model)
+    if by_llama_quantize(settings.dtype, settings.tensor_types):
+        return {f"{stem}.gguf": file_layout(file)}
     return split(file, stem, settings.max_file_size)
 
 
-def exact_layout(sources: Sources, settings: Settings) -> Layout:
+def exact_layout(sources: Sources, settings: Settings, model: GgufModel | None = None) -> Layout:
     """The file in which every tensor keeps its values, whatever the types and the name."""
-    return file_layout(_exact_file(source_model(sources, settings)))
+    return file_layout(_exact_file(model or source_model(sources, settings)))
 
 
 def layout(model: GgufModel, dtype: str) -> Layout:
@@ -96,7 +93,7 @@ def _described(sources: Sources, settings: Settings, model: GgufModel) -> GgufFi
     matrix = None
     if settings.imatrix is not None:
         matrix = read_matrix(Path(settings.imatrix))
-        sources.opened["imatrix"] = matrix.checkpoint
+        sources.opened.setdefault("imatrix", matrix.checkpoint)
     if not by_llama_quantize(settings.dtype, settings.tensor_types):
         return _quantised_file(model, settings.dtype, settings.tensor_types, matrix)
     _check_for_llama_quantize(model, settings, matrix)
@@ -127,14 +124,6 @@ def _exact_file(model: GgufModel) -> GgufFile:
     # llama-quantize copies this field, and then aligns to 32 whatever it says.
     fields.pop(Keys.General.ALIGNMENT, None)
     return _file(model, fields, exact_encodings(model), {})
-
-
-def _finished_file(model: GgufModel) -> GgufFile:
-    tensors = [
-        Encoded(TensorInfo(t.name, str(t.packed), t.shape, 0), [verbatim(t.parts[0])])
-        for t in model.tensors
-    ]
-    return GgufFile(model.fields, tensors)
 
 
 def _quantised_file(

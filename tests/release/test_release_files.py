@@ -7,16 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from adapters import tiny_adapter
-from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_gguf, write_pieces
+from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_pieces
 from models import TEXT, tiny_model
 from support import require, settings_for
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf.naming import model_name
-from weightmill.formats.gguf.write import release_files
 from weightmill.formats.inputs import Sources
+from weightmill.release.write import describe
 from weightmill.runtime import llama_cpp
-from weightmill.runtime.llama_quantize import quantize
 
 CARD = """---
 license: other
@@ -44,9 +43,10 @@ def source(plain, tmp_path):
     return copy
 
 
-def layouts(source, name="Acme-1B", quantized=None, **settings):
-    resolved = settings_for(source.parent, source=source, **{"dtype": "q4_k_m", **settings})
-    return release_files(Sources(resolved), resolved, name, quantized)
+def layouts(source, name="Acme-1B", dtype="q4_k_m", **settings):
+    resolved = settings_for(source.parent, source=source, quants=dtype, **settings)
+    resolved = replace(resolved, model_name=name)
+    return describe(Sources(resolved), resolved).batches[0].files
 
 
 def release(source, *arguments, **settings):
@@ -92,7 +92,7 @@ def test_an_adapters_card_comes_before_that_of_its_base(source, tmp_path):
 
 def test_names(source):
     assert list(layouts(source, "../a/b: c", dtype="q8")) == ["a-b-c-Q8_0.gguf"]
-    [path] = release(source, "model", dtype="bf16")
+    [path] = release(source, None, dtype="bf16")
     assert path.name == "model-BF16.gguf"
     assert "name" not in general(path)
     with pytest.raises(WeightmillError, match="cannot name a file"):
@@ -137,14 +137,3 @@ def test_no_piece_is_over_the_limit_unless_a_tensor_is(source, capsys):
     assert "because output.weight cannot be split" in capsys.readouterr().err
     with pytest.raises(WeightmillError, match=r"the header of Acme-1B-Q4_K_M\.gguf alone"):
         layouts(source, max_file_size=1000)
-
-
-def test_what_llama_quantize_made_is_named_and_split_too(source):
-    require("llama-quantize")
-    made, settings = source.parent / "made.gguf", settings_for(source.parent, dtype="tq2_0")
-    quantize(write_gguf(source, dtype="tq2_0"), made, settings, 1)
-    pieces = release(source, "Acme-1B", made, dtype="tq2_0", max_file_size=150_000)
-    assert len(pieces) > 1
-    assert general(pieces[0]).items() >= {"name": "Acme-1B", "license": "other"}.items()
-    tensors = {n: t.data.tobytes() for path in pieces for n, t in tensors_of(path).items()}
-    assert tensors == {name: tensor.data.tobytes() for name, tensor in tensors_of(made).items()}

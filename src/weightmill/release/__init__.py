@@ -1,0 +1,1 @@
+"""A folder of GGUF files with their card and their measured quality, ready to upload."""

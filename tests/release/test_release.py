@@ -1,0 +1,265 @@
+"""The release as a whole: its figures, its documents, and what a change rebuilds."""
+
+import csv
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections import Counter
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import yaml
+from gguf_files import fields_of, tensors_of, write_gguf
+from huggingface_hub import ModelCard
+from models import TEXT, tiny_model
+from support import build, finish, plan, require, settings_for, start
+
+from weightmill.errors import WeightmillError
+from weightmill.formats.inputs import Sources
+from weightmill.release.quality import measure, write_reference
+from weightmill.release.write import describe
+from weightmill.runtime import llama_cpp
+from weightmill.verification.verify import verify
+
+CARD = "---\nlicense: other\nlicense_link: LICENSE\nbase_model: acme/Base\nlanguage: [no]\n---\n"
+# The parameters in Ollama's Modelfile reference that we write, with their types.
+PARAMETERS = {"stop": str, "top_k": int}
+PARAMETERS |= dict.fromkeys(("temperature", "top_p", "min_p", "repeat_penalty"), float)
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    source = tiny_model("llama", folder / "source", hidden_size=256, intermediate_size=256)
+    (source / "README.md").write_text(CARD)
+    (source / "LICENSE").write_text("Be kind.")
+    sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
+    (source / "generation_config.json").write_text(json.dumps(sampling))
+    (folder / "held-out.txt").write_text((TEXT + "\n") * 4)
+    given = {"source": source, "model_name": "Acme-1B", "quants": "q8_0,q4_k_m"}
+    return given | {"evaluation": folder / "held-out.txt"}
+
+
+@pytest.fixture(scope="module")
+def release(settings, tmp_path_factory):
+    require("llama-perplexity")
+    return build(tmp_path_factory.mktemp("built"), "release", **settings)
+
+
+def rows_of(release):
+    with open(release / "quality.tsv", newline="") as file:
+        return {row["dtype"]: row for row in csv.DictReader(file, delimiter="\t")}
+
+
+def instructions(release):
+    """As Ollama's parser reads lines that hold no line break inside their quotes."""
+    for line in (release / "Modelfile").read_text().splitlines():
+        found = re.fullmatch(r'(?:(FROM)|PARAMETER (\w+)) (?:"([^"]*)"|([^"].*))', line)
+        yield found[1] or found[2], found[3] or found[4]
+
+
+def without_llama_cpp(monkeypatch):
+    folders = os.environ["PATH"].split(os.pathsep)
+    kept = (folder for folder in folders if not shutil.which("llama-perplexity", path=folder))
+    monkeypatch.setenv("PATH", os.pathsep.join(kept))
+
+
+def test_the_folder_can_be_uploaded_as_it_stands(release, settings):
+    assert sorted(os.listdir(release)) == [
+        *("Acme-1B-Q4_K_M.gguf", "Acme-1B-Q8_0.gguf", "LICENSE", "Modelfile", "README.md"),
+        *("SHA256SUMS", "quality.svg", "quality.tsv"),
+    ]
+    subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=release, check=True)
+    for file in release.iterdir():
+        assert not file.is_symlink()
+        assert str(settings["source"].parent.parent).encode() not in file.read_bytes()
+    card = ModelCard.load(release / "README.md")
+    assert (card.data.license, card.data.base_model) == ("other", "acme/Base")
+    assert card.data.language == ["no"]
+    assert all((release / name).exists() for name in re.findall(r"\]\(\./(.*?)\)", card.text))
+    texts = ElementTree.parse(release / "quality.svg").iterfind(".//{*}text")
+    assert {"Q8_0", "Q4_K_M"} < {text.text for text in texts}
+
+
+def test_the_figures_are_those_of_the_logits(release, settings):
+    rows, exact = rows_of(release), write_gguf(settings["source"])
+    assert list(rows["q8_0"])[:7] == [
+        *("file", "dtype", "bytes", "bits_per_weight"),
+        *("kl_divergence", "top1_agreement", "perplexity"),
+    ]
+
+    def log_probabilities(path):
+        logits = llama_cpp.evaluate(path, TEXT[:180] + "\\n\n")[1].astype(np.float64)
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    reference = log_probabilities(exact)
+    for row in rows.values():
+        path = release / row["file"]
+        assert int(row["bytes"]) == path.stat().st_size
+        tensors = tensors_of(path).values()
+        bits = 8 * sum(t.n_bytes for t in tensors) / sum(t.n_elements for t in tensors)
+        assert float(row["bits_per_weight"]) == pytest.approx(bits, abs=1e-3)
+        # On other tokens of the same text, so the two agree only roughly.
+        divergence = (np.exp(reference) * (reference - log_probabilities(path))).sum(axis=1).mean()
+        assert 0.4 < float(row["kl_divergence"]) / divergence < 2.5
+        assert 0 < float(row["kl_divergence_se"]) < float(row["kl_divergence"])
+    assert float(rows["q4_k_m"]["top1_agreement"]) < float(rows["q8_0"]["top1_agreement"]) <= 1
+
+
+def test_the_figures_are_those_that_llama_perplexity_prints(release, settings, tmp_path):
+    def printed(model, *flags):
+        options = ["-bf", settings["evaluation"], "--kl-divergence-base", tmp_path / "logits"]
+        options += ["-c", "256", "-b", "256", "-t", "1", "--no-escape", *flags]
+        line = ["llama-perplexity", "-m", model, *options]
+        return subprocess.run(line, check=True, capture_output=True).stdout.decode()
+
+    printed(write_gguf(settings["source"]))
+    row = rows_of(release)["q4_k_m"]
+    # The program may exit before it has printed.
+    texts = (printed(release / row["file"], "--kl-divergence") for _ in range(200))
+    text = next(text for text in texts if re.search("Same top p:.*%", text))
+    starts = {"kl_divergence": "Mean +KLD", "perplexity": r"Mean PPL\(Q\) +"}
+    for name, start_of_line in (starts | {"top1_agreement": "Same top p"}).items():
+        theirs = re.search(rf"{start_of_line}: *(\S+) ± *(\S+)", text).groups()
+        scale = 100 if name == "top1_agreement" else 1
+        ours = [scale * float(row[name + ending]) for ending in ("", "_se")]
+        assert ours == pytest.approx(list(map(float, theirs)), rel=5e-3), name
+
+
+def test_the_modelfile_has_the_stops_and_the_sampling(release):
+    (first, file), *parameters = instructions(release)
+    assert (first, file) == ("FROM", "./Acme-1B-Q4_K_M.gguf")
+    fields = fields_of(release / file)
+    eos = fields["tokenizer.ggml.tokens"][fields["tokenizer.ggml.eos_token_id"]]
+    assert [(name, PARAMETERS[name](value)) for name, value in parameters] == [
+        *(("stop", eos), ("temperature", 0.6), ("top_k", 20), ("repeat_penalty", 1.05))
+    ]
+
+
+def test_a_change_redoes_only_what_it_touches(settings, tmp_path):
+    def rebuilt(**changes):
+        job = start(tmp_path, "release", **settings | changes)
+        finish(job, steps := plan(job))
+        return Counter(step["rule"] for step in steps), steps
+
+    require("llama-perplexity")
+    first = rebuilt()[0]
+    file = tmp_path / "output" / "release" / "Acme-1B-Q8_0.gguf"
+    before = file.stat()
+    rules, steps = rebuilt(quants="q8_0,q4_k_m,q2_k")
+    assert 0 < rules["serialize_weights"] <= first["serialize_weights"] / 2
+    assert rules["measure_reference"] == 0
+    assert [step["label"] for step in steps if step["rule"] == "measure_quality"] == ["Q2_K"]
+    assert (file.stat().st_ino, file.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    assert set(rebuilt(model_name="Other")[0]) == {"assemble_files"}
+    assert [path.name for path in file.parent.glob("*Q8_0*")] == ["Other-Q8_0.gguf"]
+
+
+def test_split_files_a_matrix_and_a_type_of_llama_quantize(settings, tmp_path, capsys):
+    require("llama-imatrix")
+    given = settings | {"quants": "f32,tq2_0", "max_file_size": 1_000_000}
+    given["calibration"] = shutil.copy(settings["evaluation"], tmp_path / "notes.txt")
+    release = build(tmp_path, "release", **given)
+    assert "The evaluation text is the calibration text" in capsys.readouterr().err
+    assert "flatters" in (release / "README.md").read_text()
+    matrix = release.with_name("imatrix.gguf").read_bytes()
+    assert (release / "imatrix.gguf").read_bytes() == matrix
+    pieces, rows = sorted(release.glob("*-F32-*")), rows_of(release)
+    assert len(pieces) > 2
+    assert [file for _, file in instructions(release)][: len(pieces)] == [
+        f"./{piece.name}" for piece in pieces
+    ]
+    assert int(rows["f32"]["bytes"]) == sum(piece.stat().st_size for piece in pieces)
+    assert float(rows["f32"]["kl_divergence"]) < 1e-4 < float(rows["tq2_0"]["kl_divergence"])
+    assert fields_of(release / "Acme-1B-TQ2_0.gguf")["general.license"] == "other"
+    with pytest.raises(WeightmillError, match="llama-quantize makes cannot be split"):
+        build(tmp_path, "release", **settings | {"quants": "tq2_0", "max_file_size": 100_000})
+
+
+def test_without_llama_cpp_hostile_text_stays_text(settings, tmp_path, monkeypatch, capsys):
+    without_llama_cpp(monkeypatch)
+    source = shutil.copytree(settings["source"], tmp_path / "source")
+    licence = "a\n---\n<script>|[x](y)"
+    (source / "README.md").write_text(f"---\nlicense: {json.dumps(licence)}\n---\n")
+    name = "<b>$(id) ``` | it's [x](y): #1"
+    release = build(tmp_path, "release", **settings | {"source": source, "model_name": name})
+    assert "quality is not measured" in capsys.readouterr().err
+    _, matter, body = re.split("(?m)^---\n", (release / "README.md").read_text())
+    assert yaml.safe_load(matter)["license"] == " ".join(licence.split())
+    assert "Quality was not measured" in body
+    assert not (release / "quality.svg").exists()
+    assert {row["kl_divergence"] for row in rows_of(release).values()} == {""}
+    fenced = re.compile(r"(?ms)^(`{3,})sh\n(.*?)\n\1$")
+    assert not re.search(r"<(b|script)>|(?<!\\)\[x\]", fenced.sub("", body))
+    commands = [shlex.split(block) for _, block in fenced.findall(body)]
+    assert (release / commands[0][2]).exists()
+    assert f"model_name={name}" in commands[-1]
+    assert (release / next(instructions(release))[1]).exists()
+
+
+def test_a_gguf_source_gives_its_own_card(release, tmp_path, monkeypatch):
+    without_llama_cpp(monkeypatch)
+    again = build(tmp_path, "release", source=release / "Acme-1B-Q8_0.gguf", quants="q5_0")
+    assert ModelCard.load(again / "README.md").data.base_model == "acme/Base"
+    assert fields_of(again / "model-Q5_0.gguf")["general.name"] == "Acme-1B"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b" \n", "is empty"), (b"caf\xe9", "evaluation text .* not UTF-8"), (b"Hi.", "too short")],
+)
+def test_a_text_that_cannot_measure_is_refused(settings, tmp_path, data, message):
+    require("llama-perplexity")
+    (text := tmp_path / "text").write_bytes(data)
+    with pytest.raises(WeightmillError, match=message):
+        build(tmp_path, "release", **settings | {"evaluation": text})
+
+
+def test_a_failure_of_llama_cpp_is_shown(release, settings, tmp_path):
+    resolved = settings_for(tmp_path, **settings)
+    facts, model = describe(Sources(resolved), resolved).facts, release / "Acme-1B-Q8_0.gguf"
+    write_reference(model, facts, tmp_path / "reference", 1)
+    assert measure(model, tmp_path / "reference", facts, 1)["kl_divergence"] == 0
+    (broken := tmp_path / "broken.gguf").write_bytes(model.read_bytes()[:-999])
+    with pytest.raises(WeightmillError, match=r"llama-perplexity could not run broken\.gguf"):
+        measure(broken, tmp_path / "reference", facts, 1)
+
+
+def test_an_embedding_model_gets_cosines(settings, tmp_path):
+    require("llama-perplexity")
+    source = tiny_model("qwen3", tmp_path / "source")
+    release = build(tmp_path, "release", **settings | {"source": source, "task": "embed"})
+    rows = rows_of(release)
+    assert 0.5 < float(rows["q4_k_m"]["cosine"]) < float(rows["q8_0"]["cosine"]) < 1
+    assert rows["q8_0"]["kl_divergence"] == ""
+    assert "--embedding" in (release / "README.md").read_text()
+
+
+def test_the_built_in_text_is_the_default(settings, tmp_path):
+    def key(**changes):
+        resolved = settings_for(tmp_path, source=settings["source"], **changes)
+        return describe(Sources(resolved), resolved).reference.arguments
+
+    assert key() == key(model_name="Other") != key(evaluation=settings["evaluation"])
+
+
+def test_verification_covers_every_file(release, settings, tmp_path):
+    def statuses(folder):
+        resolved = settings_for(tmp_path, **settings)
+        checks = verify("release", folder, Sources(resolved), resolved)["checks"]
+        return {check["name"]: check["status"] for check in checks}
+
+    honest = statuses(release)
+    assert set(honest.values()) == {"passed"}
+    assert {"checksums", "files", "Q8_0 logits", "Q4_K_M logits", "Q4_K_M tensors"} < set(honest)
+    copy = shutil.copytree(release, tmp_path / "copy")
+    (copy / "Acme-1B-Q4_K_M.gguf").unlink()
+    with open(path := copy / "Acme-1B-Q8_0.gguf", "r+b") as file:
+        file.seek(tensors_of(path)["blk.0.ffn_up.weight"].data_offset)
+        file.write(bytes(34 * 64))
+    failed = {name for name, status in statuses(copy).items() if status == "failed"}
+    assert failed >= {"checksums", "files", "Q8_0 tensors"}
