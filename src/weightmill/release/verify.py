@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
 def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     """A file's checks are named after its type, as in `Q4_K_M logits`."""
     models = _models(path)
-    checks = {
+    checks: dict[str, Callable[[], Finding]] = {
         "checksums": partial(check_sums, path),
         "files": lambda: Finding(list(_faults(path, models, settings, sources.foreign))),
     }
