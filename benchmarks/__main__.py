@@ -9,13 +9,26 @@ from benchmarks import report
 from benchmarks.bench import HERE, Bench
 from benchmarks.generated import embedding, fp8, scale, shards
 from benchmarks.kernels import kernels
-from benchmarks.published import experts, granite, smollm2
+from benchmarks.published import experts, families, granite, mlx, smollm2
+from benchmarks.quantised import quants
 
 GROUPS = {
     group.__name__: group
-    for group in (granite, experts, smollm2, fp8, embedding, scale, shards, kernels)
+    for group in (
+        quants,
+        granite,
+        mlx,
+        experts,
+        smollm2,
+        families,
+        fp8,
+        embedding,
+        scale,
+        shards,
+        kernels,
+    )
 }
-HUB_GROUPS = ("granite", "experts", "smollm2")
+HUB_GROUPS = ("quants", "granite", "mlx", "experts", "smollm2", "families")
 
 
 def _folder(text: str) -> Path:
@@ -33,6 +46,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("groups", nargs="*", help="all by default; the others keep their results")
     parser.add_argument("--repeats", type=int, default=3, help="runs for each median (3)")
     parser.add_argument(
+        "--slow-repeats", type=int, default=1, help="runs of a peer that takes minutes (1)"
+    )
+    parser.add_argument(
         "--scratch",
         type=_folder,
         default=HERE.parent / ".build/benchmarks",
@@ -48,8 +64,8 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := [name for name in args.groups if name not in GROUPS]:
         parser.error(f"there is no group {unknown[0]}. The groups are {', '.join(GROUPS)}.")
-    if args.repeats < 1:
-        parser.error("--repeats must be at least 1.")
+    if min(args.repeats, args.slow_repeats) < 1:
+        parser.error("--repeats and --slow-repeats must be at least 1.")
     if args.llama_cpp and not (args.llama_cpp / "convert_hf_to_gguf.py").is_file():
         parser.error(f"{args.llama_cpp} has no convert_hf_to_gguf.py. Name vendor/llama.cpp.")
     return args
@@ -63,7 +79,7 @@ def main() -> None:
     os.environ.pop("SNAKEMAKE_PROFILE", None)
     for name in chosen:
         print(name, flush=True)
-        bench = Bench(args.scratch, args.repeats, args.small, args.llama_cpp)
+        bench = Bench(args.scratch, args.repeats, args.small, args.llama_cpp, args.slow_repeats)
         bench.clear()
         rows = GROUPS[name](bench)
         shutil.rmtree(bench.folder)

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.floor import read_all
 
 HERE = Path(__file__).parent
-SNAKEMAKE = [sys.executable, "-m", "snakemake", "-j8"]
+SNAKEMAKE = [sys.executable, "-m", "snakemake", "--cores", "all"]
 # It runs no job. After even an empty one, Snakemake idles for a second, which would flatter us.
 EMPTY_WORKFLOW = 'rule all:\n    input: "Empty.smk"\n'
 EMPTY_RUN = [*SNAKEMAKE, "-s", "Empty.smk"]
@@ -31,6 +31,7 @@ class Bench:
     repeats: int
     small: bool = False
     llama_cpp: Path | None = None
+    slow_repeats: int = 1  # for a peer that takes minutes
     costs: dict[str, list[Cost]] = field(default_factory=dict)
 
     @property
@@ -83,8 +84,8 @@ class Bench:
     def build(self, name: str | None, source: Path, *targets: str, **settings: object) -> int:
         """Build with an empty cache, and return the size of the output."""
         self.fresh(name, source, workflow(source, *targets, **settings), r"\b0 of \d+ parts reused")
-        files = (self.folder / "output").rglob("*")
-        return sum(path.stat().st_size for path in files if path.is_file())
+        recorded = (self.folder / "output").glob("*.provenance.json")
+        return sum(json.loads(path.read_bytes())["size"] for path in recorded)
 
     def floor(self, name: str, source: Path, size: int) -> None:
         self.fresh(name, source, script("floor.py", source, size, *EMPTY_RUN))

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshotdownload
 
 from benchmarks.bench import Bench, script, workflow
 from benchmarks.rows import Row, disk_rows, floor_row, idle_row, memory_row, peer_row
@@ -16,9 +16,9 @@ CONVERTER = "llama.cpp's converter"
 MLX_SCRIPT = "a script on MLX"
 
 
-def _download(repo: str, commit: str) -> Path:
+def download(repo: str, commit: str) -> Path:
     patterns = ["model.safetensors", "config.json", "*token*.json", "vocab.json", "merges.txt"]
-    return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
+    return Path(snapshotdownload(repo, revision=commit, allow_patterns=patterns))
 
 
 def _convert(bench: Bench, name: str, source: Path) -> None:
@@ -52,7 +52,7 @@ def _edit(source: Path, place: int) -> None:
 def granite(bench: Bench) -> list[Row]:
     """granite MoE to q8: empty cache, one tensor edited, nothing to do."""
     source = bench.scratch / "granite-edited"
-    shutil.copytree(_download(*GRANITE), source, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    shutil.copytree(download(*GRANITE), source, copy_function=shutil.copyfile, dirs_exist_ok=True)
     pap, gguf = "granite to q8 .pap", "granite to q8 GGUF"
     for repeat in range(bench.repeats):
         for name, target in ((pap, "model.pap"), (gguf, "model.gguf")):
@@ -78,7 +78,7 @@ def granite(bench: Bench) -> list[Row]:
 
 def experts(bench: Bench) -> list[Row]:
     """granite MoE to output/experts."""
-    source, name = _download(*GRANITE), "granite to experts"
+    source, name = download(*GRANITE), "granite to experts"
     for _ in range(bench.repeats):
         bench.floor(f"{name}, floor", source, bench.build(name, source, "experts"))
         bench.fresh(f"{name}, {MLX_SCRIPT}", source, script("mlx_experts.py", source))
@@ -91,7 +91,7 @@ def experts(bench: Bench) -> list[Row]:
 
 def smollm2(bench: Bench) -> list[Row]:
     """SmolLM2 to q8 GGUF and to ncnn."""
-    source, gguf, ncnn = _download(*SMOLLM2), "SmolLM2 to q8 GGUF", "SmolLM2 to ncnn"
+    source, gguf, ncnn = download(*SMOLLM2), "SmolLM2 to q8 GGUF", "SmolLM2 to ncnn"
     for _ in range(bench.repeats):
         bench.build(gguf, source, "model.gguf", dtype="q8")
         _convert(bench, "SmolLM2", source)
