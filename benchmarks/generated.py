@@ -66,10 +66,11 @@ def scale(bench: Bench) -> list[Row]:
         for name, source in sources.items():
             bench.build(name, source, "model.pap", dtype="q8")
     bench.idle(large, workflow(sources[large], "model.pap", dtype="q8"))
+    bench.build(k_quant := "10 GB to q4_k_m", sources[large], "model.gguf", dtype="q4_k_m")
     return [
         Row(large, bench.median(large), bench.median(small), "1 GB", "s", 11),
         idle_row(bench, large, 1.3),
-        *(memory_row(bench, name, name) for name in sources),
+        *(memory_row(bench, name, name) for name in (*sources, k_quant)),
     ]
 
 
@@ -93,7 +94,7 @@ def shards(bench: Bench) -> list[Row]:
         bench.idle(name, workflow(source, target))
         rows += [
             Row(f"{name}, planned", bench.median(name, "planned"), 15, "the limit", "s", 1),
-            idle_row(bench, name, 4),
+            idle_row(bench, name, 1.3),
             memory_row(bench, name, name),
         ]
     name = f"{SHARDS} shards, refused"

@@ -50,8 +50,11 @@ def memory_row(bench: Bench, measure: str, *names: str) -> Row:
     return Row(f"{measure}, largest process", peak, MEMORY_LIMIT_MB, "the limit", "MB", 1)
 
 
-def disk_rows(bench: Bench, name: str, size: int) -> list[Row]:
-    return [
-        Row(f"{each}, peak disk", bench.median(each, "disk") / 1e6, size / 1e6, "the output", "MB")
-        for each in (name, f"{name}, keep_parts=false")
-    ]
+def disk_rows(
+    bench: Bench, name: str, size: int, limits: tuple[float | None, ...] = (None, None)
+) -> list[Row]:
+    rows = []
+    for each, limit in zip((name, f"{name}, keep_parts=false"), limits, strict=True):
+        peak = bench.median(each, "disk") / 1e6
+        rows.append(Row(f"{each}, peak disk", peak, size / 1e6, "the output", "MB", limit))
+    return rows

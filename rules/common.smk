@@ -55,7 +55,7 @@ def target_pattern(is_folder=None):
     """For outputs, so that our constraints bind no wildcard of a workflow that includes this."""
     kinds = mill_targets.TARGETS.values()
     names = [re.escape(each.name) for each in kinds if is_folder in (None, each.is_folder)]
-    return MILL_FOLDER + "{target," + "|".join(names) + "}"
+    return "%s{target,%s}" % (MILL_FOLDER, "|".join(names))
 
 
 def in_steps(name):

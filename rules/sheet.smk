@@ -10,7 +10,7 @@ rule summarize:
     input:
         summarized,
     output:
-        table=MILL_FOLDER + "summary.tsv",
+        table=f"{MILL_FOLDER}summary.tsv",
     log:
         ".snakemake/weightmill/logs/_{folder}summary.log",
     localrule: True

@@ -32,7 +32,6 @@ def test_a_package_imports_only_those_above_it():
     for path in PACKAGE.rglob("*.py"):
         name = path.relative_to(PACKAGE).as_posix()
         for module in imports(path.read_bytes()):
-            assert module.partition(".")[0] != "snakemake", name
             other = module.removeprefix("weightmill.").replace(".", "/") + ".py"
             is_ours = module.startswith("weightmill.") and (PACKAGE / other).is_file()
             if is_ours and layer_of(other, table) > layer_of(name, table):

@@ -40,7 +40,7 @@ def build(
     main = Models(overlay(read_config(CONFIG), given)).main
     meanings = {"all": [main.folder + name for name in main.settings.targets]}
     meanings["sheet"] = [main.folder + SUMMARY]
-    names = list(map(os.fspath, targets)) or ["all"]
+    names = [os.fspath(target) for target in targets] or ["all"]
     paths = [path for name in names for path in meanings.get(name, [name])]
     display = Display(has_bar=sys.stderr.isatty())
     with TemporaryDirectory() as folder:

@@ -78,7 +78,8 @@ def main(arguments: Sequence[str]) -> int:
 
 def _check_form(arguments: Sequence[str]) -> None:
     """Refuse settings given as flags or as targets, and targets given as settings."""
-    targets, settings, others, faults = [], [], [], []
+    targets: list[str] = []
+    settings, others, faults = [], [], []
     words, flag = iter(arguments), None
     for word in words:
         name, equals, value = word.partition("=")

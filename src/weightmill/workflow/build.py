@@ -43,7 +43,9 @@ class Build:
     def request(self) -> Request:
         fields = json.loads((self.state / "request.json").read_bytes())["order"]
         given = fields["settings"].items()
-        settings = {name: tuple(value) if type(value) is list else value for name, value in given}
+        settings: Any = {
+            name: tuple(value) if type(value) is list else value for name, value in given
+        }
         return Request(**fields | {"settings": Settings(**settings)})
 
     @property

@@ -21,7 +21,7 @@ class Step:
     number: int  # of its part, or of its batch of files
     needs: list[str]  # the names of the steps that it reads
     read: int  # bytes of the source
-    share: float  # of the work that was left to do
+    share: float = 0.0  # of the work that was left to do
 
     @property
     def name(self) -> str:
