@@ -4,6 +4,7 @@ import json
 
 import pytest
 from gguf_files import fields_of
+from models import tiny_model
 from planting import (
     TEMPLATE,
     check,
@@ -150,3 +151,28 @@ def test_the_reference_is_what_transformers_finds_by_itself(tmp_path, tiny, monk
     assert failed(verified(tmp_path, "model.pap", source=source)) == set()
     monkeypatch.setattr(names, "WEIGHTS_KEY", "ignored")
     assert failed(verified(tmp_path / "again", "model.pap", source=source)) == {"logits"}
+
+
+def test_a_step_that_transformers_loses_is_still_required(tmp_path):
+    require("llama-tokenize")
+
+    def split_digits(tokenizer):
+        digits = {"type": "Digits", "individual_digits": True}
+        steps = [digits, tokenizer["pre_tokenizer"]]
+        tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+        tokenizer["model"]["vocab"]["18"] = 320
+        tokenizer["model"]["merges"].insert(0, ["1", "8"])
+
+    source = edited(
+        tiny_model("llama", tmp_path / "plain", vocab_size=324, num_hidden_layers=1),
+        tmp_path / "source",
+        tokenizer=split_digits,
+        tokenizer_config=lambda options: options.update(tokenizer_class="GPT2Tokenizer"),
+    )
+    document = verified(tmp_path, "model.gguf", source=source)
+    assert (failed(document), check(document, "token_ids")["figures"]["reference"]) == (
+        set(),
+        "tokenizers",
+    )
+    document = verified(tmp_path, "model.gguf", source=source, gguf_pre_tokenizer="gpt-2")
+    assert "token_ids" in failed(document)

@@ -44,7 +44,7 @@ HEADLINES = {
     "vocabulary": "{tokens:,} tokens",
     "token_ids": "{same_ids} of {prompts} prompts as in {reference}",
     "logits": "KL divergence {kl_divergence:.2g}, same top token at {top1_agreement:.1%}",
-    "embeddings": "least cosine {least_cosine:.6f}",
+    "embeddings": "least cosine {least_cosine:.5f}",
     "scores": "largest difference {largest_score_error:.2g}",
     "generation": "same top token at {top1_agreement:.1%}",
     "transcript": "word error rate {word_error_rate:.0%}",

@@ -46,7 +46,7 @@ def check_scores(names: Sequence[str], expected: Array, found: Array, precision:
         return Finding([f"there are {found.shape[-1]} labels, not {expected.shape[-1]}"])
     limit = SCORE_ERROR
     if precision not in ("f32", "f16"):  # in proportion to the scores, as for logits
-        limit = max(limit, LIMITS[precision].typical_error * float(np.abs(expected).max()))
+        limit = max(limit, LIMITS[precision].typical_error / 4 * float(np.abs(expected).max()))
     errors = np.nan_to_num(np.abs(found - expected), nan=np.inf).max(1)
     faults = [
         f"document '{names[n]}' has the score {found[n, 0]:.4f}, and {expected[n, 0]:.4f} in the "

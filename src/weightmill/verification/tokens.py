@@ -118,10 +118,9 @@ def departure(prompt: str, expected: list[int], found: list[int]) -> str:
 
 
 def source_tokenizers(sources: Sources, rows: int) -> list[SourceTokenizer]:
-    """The source's tokenizer in transformers, and then in the library that wrote its file.
+    """The source's tokenizer in transformers, and in the library that wrote its file.
 
-    The two may differ, because transformers 5 rebuilds the pipeline from the tokenizer's class,
-    and can lose steps of it on the way. An output must follow one of them throughout.
+    An output must follow one of them throughout.
     """
     checkpoint, readings, reasons = sources.source, [], []
     if checkpoint.pap is not None:
@@ -133,7 +132,19 @@ def source_tokenizers(sources: Sources, rows: int) -> list[SourceTokenizer]:
             reasons.append(reason)
     if not readings:
         raise reasons[0]
-    return readings
+    if [reading.name for reading in readings] != ["transformers", "tokenizers"]:
+        return readings
+    # transformers 5 rebuilds the pipeline from the tokenizer's class, and can lose steps of it on
+    # the way, such as SmolLM2's split of digits. It then judges only the texts with special
+    # tokens, some of which it alone may know.
+    rebuilt, saved = readings
+    if all(rebuilt.encode(text, True) == saved.encode(text, True) for text in PROMPTS.values()):
+        return readings
+
+    def mixed(text: str, framed: bool) -> Sequence[int]:
+        return (saved if framed else rebuilt).encode(text, framed)
+
+    return [saved, SourceTokenizer("transformers", mixed)]
 
 
 def _in_transformers(sources: Sources) -> SourceTokenizer:

@@ -204,7 +204,7 @@ def _without_code(saved: Any) -> Any:
 
 def _mxfp4(config: Any, saved: Mapping[str, Any]) -> Any:
     config.quantization_config = dict(saved["quantization_config"])
-    return transformers.Mxfp4Config(dequantize=True)  # type: ignore[no-untyped-call]
+    return transformers.Mxfp4Config(dequantize=True)
 
 
 def _generating(config: Any) -> Any:

@@ -1,6 +1,6 @@
 """What transformers makes of an embedder, a reranker or an encoder-decoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from weightmill.sources.checkpoints.modules import modules_of
 from weightmill.verification.checks import NotRun
 from weightmill.verification.torch_models import source_model, tokenizer_of
 
-POOLINGS = {
+POOLINGS: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "mean": lambda states: states.mean(0),
     "cls": lambda states: states[0],
     "lasttoken": lambda states: states[-1],

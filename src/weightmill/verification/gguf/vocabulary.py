@@ -195,7 +195,7 @@ def _score_faults(expected: Fields, found: Fields, types: list[int]) -> Iterator
     read = np.equal(types, TokenType.NORMAL)
     true, given = (np.where(read, scores, 0).astype(np.float32) for scores in (true, given))
     ranks = [np.unique(scores[read], return_inverse=True)[1] for scores in (true, given)]
-    if not same(true, given) and not (model == "llama" and np.array_equal(*ranks)):
+    if not same(true, given) and not (model == "llama" and np.array_equal(ranks[0], ranks[1])):
         yield departure(Key.SCORES, true, given)
 
 
