@@ -63,7 +63,7 @@ def test_scores_keep_their_order_unless_they_are_nearly_tied():
 
     assert not faults([1, 1.004, 3], [1.005, 1, 3], "f16")
     assert faults([1, 2, 3], [1, 2, 3.011], "f16")
-    assert "'a' ranks above 'b'" in faults([1, 2, 3], [1.6, 1.4, 3], "q8")[0]
+    assert "'a' ranks above 'b'" in faults([1, 2, 3], [1.6, 1.4, 3], "q4")[0]
 
 
 def test_projector(tmp_path):
