@@ -10,6 +10,7 @@ from checkpoint_forms import opened, weights_of, with_weights
 from family_rows import PROMPT
 from family_rows.dense import ROWS
 from gguf_files import fields_of, write_gguf
+from mock_hub import serving
 from models import NATIVE, TEXT, reference_logits, tiny_model
 from support import build, require, run
 
@@ -114,6 +115,15 @@ def test_a_tie_that_is_planned_before_a_download_is_checked(tmp_path):
     (check,) = read_decoder(checkpoint, checkpoint.tensors).checks
     with pytest.raises(WeightmillError, match=r"lm_head\.weight differs"):
         list(check.chunks())
+
+
+def test_a_hub_models_differing_head_is_kept_by_the_first_build(tmp_path, monkeypatch):
+    tied = tiny_model("llama", tmp_path / "tied", tie_word_embeddings=True)
+    state = weights_of(tied)
+    state["lm_head.weight"] = state["model.embed_tokens.weight"] + 1
+    with serving(tmp_path, monkeypatch) as hub:
+        hub.publish("acme/tiny", with_weights(tied, tmp_path / "source", state))
+        assert not read_pap(build(tmp_path, "model.pap", source="acme/tiny")).config.tied
 
 
 def test_dynamic_scaling_converts_for_the_unscaled_context(tmp_path, capsys):
