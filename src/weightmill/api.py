@@ -8,14 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from weightmill.cli.display import Display
+from weightmill.cli.launch import launch
 from weightmill.configuration.files import read_config
 from weightmill.configuration.models import Models, overlay
 from weightmill.configuration.values import CONFIG, validate
 from weightmill.errors import WeightmillError
 from weightmill.store.link import sha256_of
 from weightmill.targets import SUMMARY
-from weightmill.workflow.display import Display
-from weightmill.workflow.launch import launch
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from projects import (
 )
 from support import snakemake, weightmill
 
+from weightmill.cli import display
+from weightmill.cli.launch import unknown_target
 from weightmill.cli.main import main
-from weightmill.workflow import display
-from weightmill.workflow.launch import unknown_target
 
 BUILD = [sys.executable, "-m", "weightmill", "build"]
 

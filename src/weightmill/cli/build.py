@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
+from weightmill.cli.display import Display
+from weightmill.cli.launch import launch
 from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
 from weightmill.targets import TARGETS
-from weightmill.workflow.display import Display
-from weightmill.workflow.launch import launch
 
 HELP = """usage: weightmill build [TARGET ...] [FLAG ...] [--config KEY=VALUE ...]
 

@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from weightmill import __version__
+from weightmill.cli.display import Display
+from weightmill.cli.launch import launch
 from weightmill.cli.terminal import print_lines
 from weightmill.configuration.values import CONFIG, absolute, locate
 from weightmill.errors import WeightmillError
@@ -19,8 +21,6 @@ from weightmill.settings import NO_NAME
 from weightmill.store.checksums import SUMS, parse_checksums
 from weightmill.store.link import sha256_of
 from weightmill.targets import REVISIONS, TARGETS
-from weightmill.workflow.display import Display
-from weightmill.workflow.launch import launch
 
 MOST_NAMES_SHOWN = 10
 FILES = {
