@@ -9,14 +9,15 @@ from weightmill.models.gguf.draft import Draft
 from weightmill.models.reading.family import Family
 from weightmill.models.reading.fields import Fields
 
-DEFAULTS = {**olmo2.DEFAULTS, "rope_theta": 500000.0, "sliding_window": 4096}
+THETA = 500000.0
+DEFAULTS = {**olmo2.DEFAULTS, "rope_theta": THETA, "sliding_window": 4096}
 
 
 def read_config(fields: Fields) -> DecoderConfig:
     config = olmo2.read_config(fields, layer_type="full_attention")
     config = replace(config, sliding_windows=llama.periodic_windows(fields, config.n_layer, 4))
     # In the older spelling, transformers gives rope_theta to the layers without a window alone.
-    window_rope = llama.window_rope(fields, config, DEFAULTS["rope_theta"])
+    window_rope = llama.window_rope(fields, config, THETA)
     return replace(config, window_rope=window_rope)
 
 

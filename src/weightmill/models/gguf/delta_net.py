@@ -44,7 +44,8 @@ class Config(DecoderConfig):
 
     def channels(self, heads: Array) -> Array:
         """The rows of these heads."""
-        return (heads[:, None] * self.d_state + np.arange(self.d_state)).reshape(-1)
+        rows: Array = (heads[:, None] * self.d_state + np.arange(self.d_state)).reshape(-1)
+        return rows
 
     def mixed_order(self, heads: Array) -> Array:
         """The rows of all queries, all keys, and the values of these heads."""
