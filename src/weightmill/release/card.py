@@ -166,7 +166,8 @@ def _running(facts: Facts) -> Iterator[str]:
     if facts.task in ("generate", "embed"):
         tag = "-".join(re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", facts.name.lower()))[:64] or "model"
         yield f"With Ollama, from this folder. {_link(MODELFILE)} names the {facts.suggested} file:"
-        yield _commands(["ollama", "create", tag, "-f", MODELFILE], ["ollama", "run", tag])
+        chat = [["ollama", "run", tag]] if facts.task == "generate" else []
+        yield _commands(["ollama", "create", tag, "-f", MODELFILE], *chat)
 
 
 def _rebuilding(facts: Facts) -> Iterator[str]:

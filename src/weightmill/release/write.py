@@ -41,12 +41,13 @@ _LICENCE_FILE = re.compile(r"LICEN[CS]E[\w.-]*", re.IGNORECASE)
 
 
 def describe(sources: Sources, settings: Settings) -> Folder:
-    source, name = source_model(sources, settings), model_name(settings) or UNNAMED
-    card = card_in(source.fields) if is_gguf(settings.source) else read_card(sources)
-    model = release_model(source, settings, card)
-    with _warning_once():  # of the matrix and the patterns, which all types share
+    name = model_name(settings) or UNNAMED
+    with _sifted_warnings():
+        source = source_model(sources, settings)
+        card = card_in(source.fields) if is_gguf(settings.source) else read_card(sources)
+        model = release_model(source, settings, card)
         models = [_model(sources, replace(settings, dtype=t), name, model) for t in settings.quants]
-    others = [*_projector(sources, settings, name), *_matrix(settings)]
+        others = [*_projector(sources, settings, name), *_matrix(settings)]
     fields = {key: field.value for key, field in {**source.fields, **source.tokenizer}.items()}
     task, unmeasurable = _task(fields, source.architecture)
     text, is_calibration = _evaluation(sources, settings)
@@ -79,13 +80,15 @@ def describe(sources: Sources, settings: Settings) -> Folder:
 
 
 @contextmanager
-def _warning_once() -> Iterator[None]:
+def _sifted_warnings() -> Iterator[None]:
+    """Each once, not for every type, and without the advice to build the projector."""
     said = io.StringIO()
     try:
         with redirect_stderr(said):
             yield
     finally:
-        sys.stderr.writelines(dict.fromkeys(said.getvalue().splitlines(keepends=True)))
+        lines = dict.fromkeys(said.getvalue().splitlines(keepends=True))
+        sys.stderr.writelines(line for line in lines if "output/mmproj.gguf" not in line)
 
 
 def _model(sources: Sources, settings: Settings, name: str, model: GgufModel) -> Batch:
@@ -102,12 +105,9 @@ def _model(sources: Sources, settings: Settings, name: str, model: GgufModel) ->
 
 
 def _projector(sources: Sources, settings: Settings, name: str) -> Iterator[Batch]:
-    config = sources.opened["source"].config
-    if config.get("model_type") in tuple(PROJECTORS):
+    if sources.opened["source"].config.get("model_type") in tuple(PROJECTORS):
         layout = projector.describe(sources, replace(settings, dtype="f16"))
         yield Batch("projector", {f"mmproj-{file_stem(name, 'f16')}.gguf": list(layout)})
-    elif "vision_config" in config:
-        warn("The release has only the text model: this vision tower cannot be converted.")
 
 
 def _matrix(settings: Settings) -> Iterator[Batch]:
