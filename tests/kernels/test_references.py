@@ -93,6 +93,16 @@ def test_affine_equals_mlx(bits, group):
     np.testing.assert_array_equal(ours, read_back)
 
 
+@pytest.mark.parametrize("group", GROUP_SIZES)
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize(("dtype", "name"), [(F16, "F16"), (F32, "F32")], ids=["f16", "f32"])
+def test_affine_equals_mlx_in_other_types(dtype, name, bits, group):
+    matrix = every_style(256, dtype)
+    parts = mx.quantize(mx.array(matrix), group, bits, stream=mx.cpu)
+    expected = [np.array(part).tobytes() for part in parts]
+    assert_all_give(expected, quantize_affine, matrix, bits, group, name)
+
+
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 @pytest.mark.parametrize(("kernel", "name"), [(quantize_q8_0, "Q8_0"), (quantize_q4_0, "Q4_0")])
 def test_ggml_equals_the_gguf_package(kernel, name, dtype):

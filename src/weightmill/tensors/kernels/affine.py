@@ -3,7 +3,7 @@
 import numpy as np
 
 from weightmill.dtypes import NUMPY, Array
-from weightmill.tensors.kernels.backend import native, raise_fault, raw
+from weightmill.tensors.kernels.backend import KIND, native, raise_fault, raw
 from weightmill.tensors.kernels.cast import cast, cast_twin
 from weightmill.tensors.kernels.faults import Overflow
 
@@ -11,24 +11,26 @@ BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 
 
-def quantize_affine(matrix: Array, bits: int, group: int) -> tuple[Array, Array, Array]:
-    """U32 codes, BF16 scales and BF16 biases of the matrix rounded to BF16.
+def quantize_affine(
+    matrix: Array, bits: int, group: int, dtype: str = "BF16"
+) -> tuple[Array, Array, Array]:
+    """U32 codes, scales and biases of the matrix rounded to `dtype`, which the last two have.
 
     Raises NotFinite or Overflow.
     """
     *outer, columns = matrix.shape
     if bits not in BITS or group not in GROUP_SIZES or columns % group:
         raise ValueError(f"cannot quantise rows of {columns} to {bits} bits in groups of {group}")
-    # mlx_streaming takes scales to be BF16, and MLX gives them the type of the weights.
-    if matrix.dtype != NUMPY["BF16"]:
-        matrix = cast(matrix, NUMPY["BF16"])
+    if matrix.dtype != NUMPY[dtype]:
+        matrix = cast(matrix, NUMPY[dtype])
     kernel = native("quantize_affine")
     if kernel is None:
         return quantize_affine_twin(matrix, bits, group)
     weight = np.empty((*outer, columns * bits // 32), np.uint32)
-    scales = np.empty((*outer, columns // group), NUMPY["BF16"])
+    scales = np.empty((*outer, columns // group), matrix.dtype)
     biases = np.empty_like(scales)
-    raise_fault(kernel(raw(matrix), raw(weight), raw(scales), raw(biases), bits, group))
+    buffers = map(raw, (matrix, weight, scales, biases))
+    raise_fault(kernel(*buffers, bits, group, KIND[matrix.dtype]))
     return weight, scales, biases
 
 
@@ -53,8 +55,8 @@ def quantize_affine_twin(matrix: Array, bits: int, group: int) -> tuple[Array, A
     weight = np.packbits(stream, bitorder="little").view(np.uint32)
     return (
         weight.reshape(*outer, columns * bits // 32),
-        scales.astype(NUMPY["BF16"]).reshape(*outer, columns // group),
-        biases.astype(NUMPY["BF16"]).reshape(*outer, columns // group),
+        scales.astype(matrix.dtype).reshape(*outer, columns // group),
+        biases.astype(matrix.dtype).reshape(*outer, columns // group),
     )
 
 

@@ -17,7 +17,7 @@ void dequantize_q8(const byte *data, byte *out, size_t count);
 enum fault quantize_ggml(enum kind kind, int bits, const byte *values, byte *out, size_t blocks);
 void widen_fp8(int type, const byte *codes, const byte *scales, byte *out, size_t rows,
                size_t columns, size_t block_rows, size_t block_columns);
-enum fault quantize_affine(const byte *values, byte *weight, byte *scales, byte *biases,
+enum fault quantize_affine(enum kind kind, const byte *values, byte *weight, byte *scales, byte *biases,
                            size_t groups, int bits, size_t group);
 void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *panels, byte *out,
                   size_t rows, size_t columns, size_t rank, float scale);
@@ -132,13 +132,15 @@ static PyObject *py_widen_fp8(PyObject *self, PyObject *args) {
 
 static PyObject *py_quantize_affine(PyObject *self, PyObject *args) {
     Py_buffer b[4];
-    int bits, group;
-    if (!PyArg_ParseTuple(args, "y*w*w*w*ii", &b[0], &b[1], &b[2], &b[3], &bits, &group)) return NULL;
-    Py_ssize_t groups = count_of(b[2], BF16);
-    RUN_IF(bits >= 2 && bits <= 8 && bits != 7 && (group == 32 || group == 64 || group == 128) &&
-               holds(b[0], groups, group, 2) && holds(b[1], groups, group / 8, bits) &&
+    int bits, group, kind = BF16;
+    if (!PyArg_ParseTuple(args, "y*w*w*w*ii|i", &b[0], &b[1], &b[2], &b[3], &bits, &group, &kind))
+        return NULL;
+    Py_ssize_t groups = count_of(b[2], kind);
+    RUN_IF(is_kind(kind) && bits >= 2 && bits <= 8 && bits != 7 &&
+               (group == 32 || group == 64 || group == 128) &&
+               holds(b[0], groups, group, width_of(kind)) && holds(b[1], groups, group / 8, bits) &&
                b[3].len == b[2].len,
-           fault = quantize_affine(b[0].buf, b[1].buf, b[2].buf, b[3].buf, groups, bits, group));
+           fault = quantize_affine(kind, b[0].buf, b[1].buf, b[2].buf, b[3].buf, groups, bits, group));
     return finish(fault, b, 4);
 }
 

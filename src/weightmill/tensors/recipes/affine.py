@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightmill.dtypes import Array
+from weightmill.dtypes import NUMPY, Array
 from weightmill.errors import WeightmillError
 from weightmill.tensors.kernels.affine import dequantize_affine, quantize_affine
 from weightmill.tensors.kernels.faults import Overflow
@@ -15,25 +15,29 @@ from weightmill.tensors.recipes.tensor import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Affine(Recipe):
-    """Three sections: packed codes, BF16 scales and BF16 biases."""
+    """Three sections: packed codes, scales and biases."""
 
     bits: int
     group_size: int
+    # MLX gives scales and biases the type of the weights, and mlx_streaming takes them to be BF16.
+    dtype: str = "BF16"
 
     @property
     def sizes(self) -> tuple[int, ...]:
         size = self.tensor.size
-        per_group = size // self.group_size * 2
+        per_group = size // self.group_size * NUMPY[self.dtype].itemsize
         return size * self.bits // 8, per_group, per_group
 
     def chunks(self) -> Iterator[Array]:
         scales, biases = [], []
-        with naming_faults(self.tensor, "bf16"):
+        with naming_faults(self.tensor, self.dtype.lower()):
             for chunk in self.tensor.chunks():
                 try:
-                    codes, scale, bias = quantize_affine(chunk, self.bits, self.group_size)
+                    codes, scale, bias = quantize_affine(
+                        chunk, self.bits, self.group_size, self.dtype
+                    )
                 except Overflow:
-                    # The usual remedy, another dtype, does not apply to experts.
+                    # The usual remedy, another dtype, does not apply.
                     raise WeightmillError(
                         f"{self.tensor.name} holds values too large for affine quantisation. No "
                         "trained weight is so large: use another copy of the checkpoint."
