@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -18,6 +19,12 @@ from weightmill.targets import TARGETS
 OTHERS = {"phi": {}, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
 # The first row of each family is its usual form.
 ROWS = {row.model_type.replace("-", "_"): row for row in reversed(all_rows().values())}
+# Where that row differs from the published models in a way that mlx-lm cannot follow.
+PUBLISHED = {"gpt_neox": {"intermediate_size": 1024}, "granitemoehybrid": {"mamba_n_groups": 1}}
+ROWS |= {
+    name: replace(ROWS[name], config=ROWS[name].config | config)
+    for name, config in PUBLISHED.items()
+}
 
 
 def table():

@@ -13,6 +13,9 @@ from weightmill.formats.gguf.mapping import drafted
 from weightmill.formats.gguf.projector import drafted_projector
 from weightmill.formats.gguf.read import weights_of
 from weightmill.formats.inputs import Sources
+from weightmill.formats.mlx.model import mlx_model
+from weightmill.formats.mlx.read import Dequantised, is_mlx, unpacked
+from weightmill.formats.mlx.write import carried_files
 from weightmill.formats.ncnn.tokenizer import embedding_rows
 from weightmill.models.heads.pooling import RANK
 from weightmill.models.reading.registry import family_of, read_decoder
@@ -39,6 +42,9 @@ class Side:
 
 def sides(first: Sources | Contents, second: Sources | Contents) -> tuple[Side, Side]:
     if isinstance(first, Sources) and isinstance(second, Sources):
+        if _is_mlx(first) or _is_mlx(second):
+            with suppress(WrongTarget):  # it may be of a family that only mlx-lm has
+                return _as_mlx(first), _as_mlx(second)
         return _checkpoints(first, second)
     formats = {each.format for each in (first, second) if isinstance(each, Contents)}
     a, b = _side(first, second), _side(second, first)
@@ -86,6 +92,21 @@ def _checkpoints(first: Sources, second: Sources) -> tuple[Side, Side]:
     return a, b
 
 
+def _is_mlx(sources: Sources) -> bool:
+    return sources.adapter is None and is_mlx(sources.source.folder)
+
+
+def _as_mlx(sources: Sources) -> Side:
+    """Under mlx-lm's names, with quantised matrices widened."""
+    checkpoint = sources.source
+    if _is_mlx(sources):
+        weights = unpacked(checkpoint.tensors, checkpoint.config)
+        return Side("mlx", weights, checkpoint.config, files=carried_files(checkpoint))
+    with redirect_stderr(io.StringIO()):  # warnings that concern a build
+        tensors = {name: each.whole() for name, each in mlx_model(sources).parameters.items()}
+    return replace(_of_checkpoint(checkpoint, tensors), files=carried_files(checkpoint))
+
+
 def _side(operand: Sources | Contents, other: Sources | Contents) -> Side:
     if isinstance(operand, Contents):
         return Side(operand.format, operand.weights, operand.metadata, operand.tokens)
@@ -104,6 +125,8 @@ def _canonical(
         return {}, token_bytes(read_vocabulary(checkpoint, embedding_rows(checkpoint)))
     if kind == "experts":
         return _experts(checkpoint, _widened(sources)), ()
+    if _is_mlx(sources):
+        sources = Dequantised(sources.settings)
     if checkpoint.config.get("model_type") == "whisper":
         whisper = read_whisper(checkpoint, _widened(sources))
         return whisper.tensors, whisper.tokens

@@ -10,6 +10,7 @@ from weightmill.comparison.operands import open_operand
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Entry
 from weightmill.formats.inputs import Sources
+from weightmill.formats.mlx.read import entries_of, is_mlx
 from weightmill.formats.offers import possible_targets
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
@@ -32,6 +33,9 @@ def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, A
             "format": "adapter",
             "metadata": read_fields(operand.adapter),
         }
+    elif is_mlx(operand.source.folder):
+        entries = entries_of(operand.source)
+        summary = {**_checkpoint(operand.source), "format": "mlx", **_tensors(entries)}
     else:
         summary = _checkpoint(operand.source)
     if with_targets and summary["format"] == "pap":
