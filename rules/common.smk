@@ -12,7 +12,7 @@ from snakemake.io import checkpoint_target
 from weightmill import targets as mill_targets
 from weightmill.workflow import closing, history, needs
 from weightmill.workflow.build import state_of
-from weightmill.workflow.opening import folder_pattern, open_run
+from weightmill.workflow.opening import open_run
 from weightmill.workflow.run import Host
 
 IS_MODULE = __name__ is not None
@@ -46,7 +46,7 @@ with closing.refusing():
 if IS_MAIN:
     gc.freeze()  # Searching Snakemake's modules for garbage takes a fifth of a short run.
 
-MILL_FOLDER = "{folder," + folder_pattern(MILL.models, IS_MAIN) + "}"
+MILL_FOLDER = "{folder," + MILL.folders + "}"
 STEPS = "{folder}{target}.steps"
 PLAN = f"{STEPS}/plan.json"
 
@@ -133,6 +133,10 @@ def planned(wildcards):
     return needs.plan_in(after(checkpoints.plan, wildcards, PLAN))
 
 
+def held(wildcards):
+    return MILL.standing(wildcards.folder, wildcards.target).held
+
+
 def without_braces(paths):
     if any("{" in path for path in paths):
         sys.exit(
@@ -147,17 +151,17 @@ def for_report(output):
         return {"page": os.path.basename(page).split(".")[0].replace("_", " ")}
 
     pages = history.pages(output)
-    return [report(page, category=name, labels=labels(page)) for page, name in pages]
+    return [ancient(report(page, category=name, labels=labels(page))) for page, name in pages]
 
 
 @asking
 def default_targets(wildcards):
     main = MILL.models.main
-    paths = history.published() if is_looking_back() else []
+    paths = without_braces([main.folder + name for name in main.settings.targets])
     # Snakemake pastes a job's wildcards into the report's script. This rule has none.
-    pages = [for_report(path.removesuffix(".verify.json")) for path in paths if "<" in path]
-    paths = paths or [main.folder + name for name in main.settings.targets]
-    return without_braces(paths) + sum(pages, [])
+    built = history.published() if is_looking_back() else []
+    others = [path for path in built if path not in paths or "<" in path]
+    return paths + sum(map(for_report, others), [])
 
 
 @asking
@@ -186,14 +190,14 @@ def needed_steps(wildcards):
 def listed_steps(wildcards):
     steps = [step for step in planned(wildcards).steps if step.rule == wildcards.conversion]
     order = MILL.list_order(wildcards.folder, wildcards.target, wildcards.conversion)
-    return [PLAN, order, *(f"{STEPS}/{step.name}" for step in steps)]
+    return [PLAN, order, *held(wildcards), *(f"{STEPS}/{step.name}" for step in steps)]
 
 
 @asking
 def linked_steps(wildcards):
     order = MILL.link_order(wildcards.folder, wildcards.target)
     paths = [PLAN, *(f"{STEPS}/{name}" for name in planned(wildcards).linked)]
-    return [order, *map(ancient, paths)]
+    return [order, *held(wildcards), *map(ancient, paths)]
 
 
 @asking
@@ -205,7 +209,7 @@ def report_pages(wildcards):
 @asking
 def verified(wildcards):
     paths = [f"{{folder}}{name}" for name in mill_targets.verified_with(wildcards.target)]
-    return [*paths, MILL.verdict(wildcards.folder, wildcards.target)[1]]
+    return [*paths, *held(wildcards), MILL.verdict(wildcards.folder, wildcards.target)[1]]
 
 
 @asking

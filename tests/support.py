@@ -1,7 +1,6 @@
 """Building targets in tests: in this process for speed, or through the real workflow."""
 
 import hashlib
-import json
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ import pytest
 
 from weightmill.configuration.values import resolve
 from weightmill.targets import TARGETS, needs_calibration
+from weightmill.workflow import orders
 from weightmill.workflow.build import Build, Request
 from weightmill.workflow.link import link_output
 from weightmill.workflow.planning import make_plan
@@ -61,10 +61,9 @@ def start(folder, target, force=False, **settings):
     if needs_calibration(TARGETS[target], resolved):
         resolved = replace(resolved, imatrix=str(build(folder, "imatrix.gguf", **settings)))
     job = Build(folder / ".snakemake" / "in-process" / target)
-    job.state.mkdir(parents=True, exist_ok=True)
     path = str(folder / "output" / target)
     request = Request(target, f"output/{target}", path, resolved, {}, force=force)
-    (job.state / "request.json").write_text(json.dumps({"order": request.as_json()}))
+    orders.give(job.state / "request", request.as_json(), is_stale=True, executes=True)
     return job
 
 

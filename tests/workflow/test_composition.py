@@ -115,6 +115,40 @@ def test_later_rules_follow_the_bytes_and_not_the_timestamps(tmp_path):
     assert assert_published(tmp_path / PAP) == good
 
 
+def test_a_temporary_source_stays_until_it_is_converted(tmp_path):
+    project(tmp_path, output=f"temp({FOLDER})")
+    theirs(tmp_path)
+    assert score(tmp_path) == native_sha256("q8") and not (tmp_path / "checkpoints/final").exists()
+    assert "Nothing to be done" in theirs(tmp_path).text
+    expected = retrain(tmp_path)
+    theirs(tmp_path)
+    assert score(tmp_path) == expected
+
+
+def test_which_of_a_users_rules_make_the_source(tmp_path):
+    copy_of(NATIVE, tmp_path / "plain")
+    (tmp_path / "Snakefile").write_text("""
+import weightmill
+module one:
+    snakefile: weightmill.SNAKEFILE
+    config: {"source": "plain", "output_dir": "output/full"}
+use rule * from one as one_*
+module two:
+    snakefile: weightmill.SNAKEFILE
+    config: {"source": "output/full/bf16", "adapter": "output/run/merged"}
+use rule * from two as two_*
+rule adapt:
+    output: directory("output/run/merged")
+    shell: "mkdir {output}"
+rule evaluate:
+    input: "output/model.pap"
+    output: "{name,[a-z/]+}.json"
+    shell: "touch {output}"
+""")
+    jobs = theirs(tmp_path, "-n", "results.json").jobs
+    assert jobs["evaluate"] == jobs["adapt"] == jobs["one_publish_folder"] == 1
+
+
 def test_a_modules_prefix_is_refused(tmp_path):
     project(tmp_path, MODULE.replace("use rule", '    prefix: "a"\nuse rule'))
     assert "Set its output_dir" in theirs(tmp_path, "a/output/model.pap", check=False).text
@@ -126,13 +160,14 @@ def test_a_row_reads_what_another_row_makes(tmp_path):
     (tmp_path / "config/models.tsv").write_text(
         "name\tsource\ttargets\nsecond\toutput/first/bf16\tmodel.pap\nfirst\tsource\tbf16\n"
     )
+    settings = {"verify": "false", "output_dir": tmp_path / "output"}  # another spelling
     sums = []
     for _ in range(2):
-        snakemake(tmp_path, "sheet", verify="false")
+        snakemake(tmp_path, "sheet", **settings)
         widened = build(tmp_path / "afresh", "bf16", source=source)
         sums.append(sha256(build(tmp_path / "afresh", "model.pap", source=widened)))
         assert sums[-1] in (tmp_path / "output/summary.tsv").read_text()
-        assert "Nothing to be done" in snakemake(tmp_path, "sheet", verify="false").text
+        assert "Nothing to be done" in snakemake(tmp_path, "sheet", **settings).text
         edit_tensor(source / "model.safetensors")
     assert sums[0] != sums[1]
 

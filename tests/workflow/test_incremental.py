@@ -186,3 +186,25 @@ def test_a_dry_run_changes_nothing(tmp_path, source, built):
 def test_forcing_encodes_again(tmp_path, source, built):
     assert parts(snakemake(tmp_path, PAP, "-F", source=source))["serialize_weights"] > 1
     assert assert_published(built) == native_sha256("f16")
+
+
+def test_a_restored_backup_of_another_model_is_not_taken_for_this_one(tmp_path):
+    source = copy_of(LLAMA, tmp_path / "source")
+    output = build(tmp_path, "bf16", source=source)
+    output.rename(tmp_path / "backup")
+    provenance = (tmp_path / "output/bf16.provenance.json").read_bytes()
+    edit_tensor(source / "model.safetensors")
+    expected = assert_published(build(tmp_path, "bf16", source=source))
+    shutil.rmtree(output)
+    (tmp_path / "backup").rename(output)
+    (tmp_path / "output/bf16.provenance.json").write_bytes(provenance)
+    assert assert_published(build(tmp_path, "bf16", source=source)) == expected
+
+
+def test_files_from_a_fast_clock_hide_no_change(tmp_path, source, built):
+    for path in (source, *source.iterdir(), *built.parent.rglob("*")):
+        os.utime(path, (path.lstat().st_mtime + 86400,) * 2, follow_symlinks=False)
+    snakemake(tmp_path, PAP, source=source, dtype="q8")
+    assert assert_published(built) == native_sha256("q8")
+    assert "Nothing to be done" in snakemake(tmp_path, PAP, source=source, dtype="q8").text
+    assert "update pending" not in snakemake(tmp_path, PAP, "-S", source=source, dtype="q8").text

@@ -23,6 +23,8 @@ def test_a_users_own_folders_are_refused_even_when_forced(tmp_path):
         for name in targets:
             assert f"{name} is a folder that weightmill did not write" in result.text
             assert (tmp_path / name / "config.json").read_text() == "mine"
+    result = snakemake(tmp_path, "bf16", "--delete-all-output", check=False, output_dir=".")
+    assert "did not write" in refusal(result) and (tmp_path / "bf16/config.json").exists()
 
 
 @pytest.mark.parametrize("target", ["model.gguf", "bf16"])

@@ -1,7 +1,6 @@
 """One target's build: what was asked, and where its files are."""
 
 import fcntl
-import json
 import os
 import pickle
 import re
@@ -17,6 +16,7 @@ from weightmill.store.atomic import write_bytes
 from weightmill.store.cache import Cache
 from weightmill.store.digests import digest_of
 from weightmill.targets import TARGETS, Target
+from weightmill.workflow import orders
 from weightmill.workflow_files import STATE
 
 
@@ -41,7 +41,7 @@ class Build:
 
     @cached_property
     def request(self) -> Request:
-        fields = json.loads((self.state / "request.json").read_bytes())["order"]
+        fields = orders.read(self.state / "request")
         given = fields["settings"].items()
         settings: Any = {
             name: tuple(value) if type(value) is list else value for name, value in given

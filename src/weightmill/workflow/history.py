@@ -9,12 +9,12 @@ from weightmill.workflow_files import STATE
 
 
 def published() -> list[str]:
-    """Every output of this working folder that is still there, with its verdict if it has one."""
+    """Every output of this working folder that is still there."""
     paths = []
-    for request in STATE.glob("*/*/request.json"):
+    for request in STATE.glob("*/*/request.order"):
         output = Build(request.parent).request.shown
         if os.path.exists(output) and os.path.exists(f"{output}.provenance.json"):
-            paths.append(output + PASSED if os.path.exists(output + PASSED) else output)
+            paths.append(output)
     return sorted(paths)
 
 

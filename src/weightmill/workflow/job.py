@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from weightmill import events
 from weightmill.errors import WeightmillError, explain
+from weightmill.workflow import orders
 from weightmill.workflow.build import Build
 
 
@@ -53,6 +54,7 @@ def run(step: Callable[[Job], object], alone: bool = True) -> None:
             job.build.locked(alone),
         ):
             sys.stderr = _Tee(terminal, file)
+            orders.accept(job.build.state)
             try:
                 step(job)
             except (WeightmillError, OSError):

@@ -11,18 +11,27 @@ from weightmill.formats.provenance import document
 from weightmill.progress import human_size
 from weightmill.store.atomic import remove, replacing, write_record
 from weightmill.store.blueprint import WHOLE
-from weightmill.store.checksums import SUMS, checksum_line, pack_checksums, parse_checksums
+from weightmill.store.checksums import SUMS, checksum_line, pack_checksums
 from weightmill.store.link import sha256_of
 from weightmill.store.parts import find_part
-from weightmill.store.signatures import changed_during_build, signature
+from weightmill.store.signatures import changed_during_build
 from weightmill.targets import ENCODING_RULES
+from weightmill.workflow import orders
 from weightmill.workflow import receipt as receipts
 from weightmill.workflow.build import Build, beside
 from weightmill.workflow.ownership import check_replaceable
 from weightmill.workflow.plan import Plan, read_plan
-from weightmill.workflow.receipt import Receipt, changed_files, read_receipt, receipt_of
+from weightmill.workflow.receipt import (
+    Receipt,
+    changed_files,
+    intact_files,
+    read_receipt,
+    receipt_of,
+)
 from weightmill.workflow.staleness import changed_inputs
 from weightmill.workflow.steps import files_of, join, seen_by
+
+CLOCK_TICK_NS = 10**7  # by which a file's time may lag the clock
 
 
 def is_kept(build: Build, plan: Plan) -> bool:
@@ -54,7 +63,7 @@ def link_output(build: Build, threads: int = 1) -> None:
         for path in changed_inputs(seen_by(build), plan.target):
             if not os.path.isdir(path):
                 raise changed_during_build(path)
-        check_replaceable(build)
+        check_replaceable(build.request)
 
         sha256 = files[SUMS if build.target.is_folder else WHOLE]
         size = sum((new / name).stat().st_size for name in files)
@@ -85,8 +94,7 @@ def link_output(build: Build, threads: int = 1) -> None:
 
 def _reuse(build: Build, plan: Plan) -> str:
     """The plan may be that of an earlier run, which made some of its steps."""
-    orders = [signature(build.state / name) for name in ("request.json", "link.json")]
-    started = max(order[2] for order in orders if order)
+    started = orders.last_given(build.state) - CLOCK_TICK_NS
     paths = [build.steps / name for name in plan.to_encode]
     encoded = sum(path.exists() and path.lstat().st_mtime_ns >= started for path in paths)
     count = sum(step.rule in ENCODING_RULES for step in plan.steps)
@@ -106,21 +114,11 @@ def _share(source: Path, path: Path) -> None:
         shutil.copyfile(source, path)
 
 
-def _intact_files(output: Path) -> dict[str, str]:
-    """The SHA-256 of each file of the published folder that nothing has touched."""
-    old = read_receipt(receipt_of(output))
-    changed = {name.partition("/")[2] for name in changed_files(old, output)} if old else {SUMS}
-    if old is None or SUMS in changed:
-        return {}
-    listed = parse_checksums((output / SUMS).read_bytes()) | {SUMS: old.sha256}
-    return {name: sha256 for name, sha256 in listed.items() if name not in changed}
-
-
 def _link_folder(
     build: Build, plan: Plan, small_files: dict[str, bytes], folder: Path
 ) -> dict[str, str]:
     files: dict[str, str] = {}
-    intact = _intact_files(build.output)
+    intact = intact_files(build.output)
 
     def place(name: str, content: Path | bytes, sha256: str = "") -> None:
         """A file that has not changed stays the same file."""
@@ -134,7 +132,7 @@ def _link_folder(
 
     for step in plan.steps:
         if step.is_folder:
-            if (made := files_of(build.steps / step.name)) is None:
+            if (made := files_of(build.steps / step.name, intact)) is None:
                 raise WeightmillError(
                     f"The files of {step.label} changed in {build.steps} during the build. "
                     "Run again."

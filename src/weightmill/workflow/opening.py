@@ -35,7 +35,7 @@ def open_run(
             locks.lock_working_folder()
     if not is_job:
         _remove_dead_links(models.output_dir)
-    return Run(models, host)
+    return Run(models, _folder_pattern(models, is_main=arguments is not None), host)
 
 
 def _remove_dead_links(outputs: Path) -> None:
@@ -47,7 +47,7 @@ def _remove_dead_links(outputs: Path) -> None:
                     path.unlink()
 
 
-def folder_pattern(models: Models, is_main: bool) -> str:
+def _folder_pattern(models: Models, is_main: bool) -> str:
     """An imported workflow matches its own folders alone, so that others may stand beside it."""
     if is_main:
         return "(?:.*/)?"

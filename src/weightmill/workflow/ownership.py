@@ -10,7 +10,8 @@ from weightmill.settings import EXAMPLE
 from weightmill.store.checksums import SUMS, parse_checksums
 from weightmill.store.link import sha256_of
 from weightmill.store.signatures import signature
-from weightmill.workflow.build import Build, beside
+from weightmill.targets import TARGETS
+from weightmill.workflow.build import Request, beside
 from weightmill.workflow.receipt import read_receipt, receipt_of
 
 SNAKEMAKES = ".snakemake_timestamp"
@@ -19,8 +20,21 @@ MOST_NAMES_SHOWN = 5
 REMEDY = "Move it, or set another output_dir."
 
 
-def check_replaceable(build: Build) -> None:
-    output, shown = build.output, build.request.shown
+def check_replaceable(request: Request) -> None:
+    check_ours(request)
+    output = Path(request.path)
+    was = _provenance(output).get("inputs", {}).get("source", {}) if output.exists() else {}
+    is_example = request.settings.source == str(EXAMPLE)
+    if is_example and was.get("kind", "example") != "example" and not request.force:
+        raise WeightmillError(
+            f"No source is set, so the embedded example would replace {request.shown}, which was "
+            f"built from {was.get('repo') or 'a local checkpoint'}. Add --config source=..., or "
+            "-f to build the example there."
+        )
+
+
+def check_ours(request: Request) -> None:
+    output, shown = Path(request.path), request.shown
     if output.is_symlink():
         raise WeightmillError(
             f"{shown} is a symbolic link, which the build would replace. To build on another "
@@ -29,21 +43,13 @@ def check_replaceable(build: Build) -> None:
     if not output.exists():
         return
     provenance = _provenance(output)
-    if build.target.is_folder != output.is_dir():
+    if TARGETS[request.target].is_folder != output.is_dir():
         kind = "folder" if output.is_dir() else "file"
         raise WeightmillError(f"{shown} is a {kind} that weightmill did not write. {REMEDY}")
     if output.is_dir():
-        _check_folder(build, provenance)
+        _check_folder(request, provenance)
     elif not provenance and not _receipted(output):
         raise WeightmillError(f"{shown} is a file that weightmill did not write. {REMEDY}")
-    was = provenance.get("inputs", {}).get("source", {})
-    is_example = build.request.settings.source == str(EXAMPLE)
-    if is_example and was.get("kind", "example") != "example" and not build.request.force:
-        raise WeightmillError(
-            f"No source is set, so the embedded example would replace {shown}, which was built "
-            f"from {was.get('repo') or 'a local checkpoint'}. Add --config source=..., or -f to "
-            "build the example there."
-        )
 
 
 def _provenance(output: Path) -> dict[str, Any]:
@@ -67,8 +73,8 @@ def _receipted(output: Path) -> list[str]:
     return []
 
 
-def _check_folder(build: Build, provenance: dict[str, Any]) -> None:
-    output, shown, sums = build.output, build.request.shown, build.output / SUMS
+def _check_folder(request: Request, provenance: dict[str, Any]) -> None:
+    output, shown, sums = Path(request.path), request.shown, Path(request.path, SUMS)
     listed = {}
     if sums.is_file() and sha256_of(sums) == provenance.get("sha256"):
         listed = parse_checksums(sums.read_bytes()) | {SUMS: provenance["sha256"]}
@@ -83,7 +89,7 @@ def _check_folder(build: Build, provenance: dict[str, Any]) -> None:
         inner[:] = own
     if foreign and not ours:
         raise WeightmillError(f"{shown} is a folder that weightmill did not write. {REMEDY}")
-    if build.target.name == "release":
+    if request.target == "release":
         present = [
             name for name in MEANT_FOR_EDITING if name in listed and (output / name).exists()
         ]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import redirect_stderr
 from dataclasses import replace
 from io import StringIO
@@ -21,6 +22,7 @@ from weightmill.workflow.disk import check_room
 from weightmill.workflow.keying import keyed, step_path
 from weightmill.workflow.link import is_kept
 from weightmill.workflow.plan import Plan, Step
+from weightmill.workflow.receipt import intact_files
 from weightmill.workflow.source import fetch_source, signatures_of, survey
 from weightmill.workflow.staleness import Seen
 
@@ -63,7 +65,8 @@ def seen_again(request: Request, seen: Seen) -> Seen | None:
 
 def _scheduled(build: Build, plan: Plan, blueprint: Blueprint) -> Plan:
     """Give each step that is already made its file, so that Snakemake starts no job for it."""
-    found = {step.name: _found(build, plan, step, blueprint) for step in plan.steps}
+    intact = intact_files(build.output)
+    found = {step.name: _found(build, plan, step, blueprint, intact) for step in plan.steps}
     pending = [] if is_kept(build, plan) else [*plan.linked]
     linked = [found[name][0].name for name in pending]
     left: dict[str, Step] = {}
@@ -83,7 +86,9 @@ def _scheduled(build: Build, plan: Plan, blueprint: Blueprint) -> Plan:
     return replace(plan, steps=shared, linked=linked, to_encode=sorted(s.name for s in encoded))
 
 
-def _found(build: Build, plan: Plan, step: Step, blueprint: Blueprint) -> tuple[Step, bool]:
+def _found(
+    build: Build, plan: Plan, step: Step, blueprint: Blueprint, intact: Mapping[str, str]
+) -> tuple[Step, bool]:
     """The step, under the rule that will make it, and whether it is made."""
     path = build.steps / step.name
     if build.request.force:
@@ -99,7 +104,7 @@ def _found(build: Build, plan: Plan, step: Step, blueprint: Blueprint) -> tuple[
     # Files whose part is cached are only joined, and no rule that encodes is run for them.
     joined = replace(step, path=step_path(build.request, "assemble_files", step.key))
     for each in (step, joined):
-        if steps.files_of(build.steps / each.name) is not None:
+        if steps.files_of(build.steps / each.name, intact) is not None:
             return each, True
         remove(build.steps / each.name)
     parts = blueprint.batches[step.number].parts

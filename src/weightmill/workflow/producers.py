@@ -1,19 +1,21 @@
 """Finding the rule that makes a local input, so that it runs before the plan."""
 
 import os
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from weightmill.configuration.sheet import READ_BY_SNAKEMAKE
+from weightmill.store.signatures import signature
 
-# What a rule with wildcards may write into a folder that is not there yet.
+# What a rule with wildcards in the folder's name may write into it.
 USUAL_FILES = (
     *("config.json", "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"),
     *("adapter_config.json", "adapter_model.safetensors", "tokenizer.json", "tokenizer.model"),
 )
 
 
-def made_by_rules(path: str, is_made: Callable[[str], bool], outputs: Iterable[str]) -> list[str]:
+def made_by_rules(path: str, is_made: Callable[[str], bool], outputs: Sequence[str]) -> list[str]:
     """The path, a folder above it or files inside it, spelled as the rule that makes them does."""
     spellings = [os.path.relpath(path), os.path.abspath(path)]
     above = [str(each) for name in spellings for each in (Path(name), *Path(name).parents)]
@@ -21,7 +23,9 @@ def made_by_rules(path: str, is_made: Callable[[str], bool], outputs: Iterable[s
         for spelling in (name, f"./{name}", f"{name}/"):
             if is_plain(spelling) and Path(name).name not in ("", "..") and is_made(spelling):
                 return [spelling]
-    names = {*USUAL_FILES, *(os.listdir(path) if os.path.isdir(path) else ())}
+    # Not every file that a pattern such as "{name}.json" would match.
+    endings = {os.path.basename(name) for name in outputs if "/" in name}
+    names = [name for name in endings if name in USUAL_FILES or name.endswith(".safetensors")]
     inside = [f"{folder}/{name}" for folder in spellings for name in names]
     inside += [name for name in outputs if os.path.abspath(name).startswith(f"{spellings[1]}/")]
     return sorted({name for name in inside if is_plain(name) and is_made(name)})
@@ -29,3 +33,9 @@ def made_by_rules(path: str, is_made: Callable[[str], bool], outputs: Iterable[s
 
 def is_plain(path: str) -> bool:
     return not READ_BY_SNAKEMAKE.search(path)
+
+
+def can_be_input(path: str) -> bool:
+    """Snakemake fails a job whose output is older than an input, as one from a fast clock is."""
+    known = signature(path) if os.path.isabs(path) and is_plain(path) else None
+    return known is not None and known[2] < time.time_ns() and not Path.cwd().is_relative_to(path)

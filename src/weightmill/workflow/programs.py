@@ -20,6 +20,7 @@ from weightmill.targets import TARGETS, programs_of
 from weightmill.workflow.build import Build, Request
 from weightmill.workflow.fingerprint import environments
 from weightmill.workflow.plan import Plan, read_plan
+from weightmill.workflow.receipt import intact_files
 from weightmill.workflow.staleness import changed_inputs
 from weightmill.workflow.steps import encode, files_of, join, seen_by
 
@@ -106,7 +107,9 @@ def measure_quality(build: Build, name: str, threads: int = 1) -> None:
     folder, reference = build.steps / step.needs[0], plan.step(step.needs[1])
     entry = encode(build, plan, reference.number, build.parts, threads=threads)
     events.post("stage", f"{build.request.shown}: measuring {step.label}", total=0)
-    model = folder / min(files_of(folder) or [""])  # llama.cpp finds the other pieces by the first
+    model = folder / min(
+        files_of(folder, intact_files(build.output)) or [""]
+    )  # llama.cpp finds the other pieces by the first
     figures = quality.measure(model, entry.path, build.load("facts"), threads)
     build.cache.remember("verdicts", step.key, figures)
     write_bytes(build.steps / name, json.dumps(figures).encode())

@@ -55,8 +55,6 @@ def _tidy_steps(build: Build) -> None:
         elif path.is_symlink() and not path.exists():
             path.unlink(missing_ok=True)
             beside(path, ".xxh3").unlink(missing_ok=True)
-    for sums in build.steps.glob("*-*.sha256"):
-        sums.touch()  # which vouches for the files as they now are
 
 
 def _drop_other_verdicts(output: Path, sha256: str) -> None:

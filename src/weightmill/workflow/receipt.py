@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from weightmill.store.atomic import read_record
+from weightmill.store.checksums import SUMS, parse_checksums
 from weightmill.store.signatures import Signature, signature
 from weightmill.workflow.build import beside
 
@@ -46,3 +47,13 @@ def changed_files(receipt: Receipt, output: Path) -> list[str]:
         if not (now and was and (now == was or (now[:2] == was[:2] and now[3] <= touched))):
             changed.append(name)
     return changed
+
+
+def intact_files(output: Path) -> dict[str, str]:
+    """The SHA-256 of each file of a published folder that nothing has touched."""
+    old = read_receipt(receipt_of(output)) if output.is_dir() else None
+    changed = {name.partition("/")[2] for name in changed_files(old, output)} if old else {SUMS}
+    if old is None or SUMS in changed:
+        return {}
+    listed = parse_checksums((output / SUMS).read_bytes()) | {SUMS: old.sha256}
+    return {name: sha256 for name, sha256 in listed.items() if name not in changed}

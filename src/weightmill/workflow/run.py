@@ -1,17 +1,11 @@
-"""One run of the workflow: what the rules' input functions answer.
+"""One run of the workflow: what the rules' input functions answer."""
 
-Each rule that decides something has an order among its inputs: a small file with what its job is
-to do. A stale result gets a new order, which Snakemake finds newer than the result. A current one
-keeps its order, marked as ancient. So no rerun trigger and none of Snakemake's records is needed.
-"""
-
-import json
 import os
+import re
 import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +14,14 @@ from weightmill.configuration.models import Model, Models
 from weightmill.configuration.sheet import YIELDING_TARGETS
 from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
-from weightmill.store.atomic import write_bytes, write_record
+from weightmill.store.atomic import write_record
 from weightmill.store.checksums import parse_checksums
 from weightmill.store.signatures import signature
 from weightmill.targets import SUMMARY, TARGETS, needs_calibration, verified_with
-from weightmill.workflow import fingerprint, locks, staleness, summary
+from weightmill.workflow import fingerprint, locks, orders, staleness, summary
 from weightmill.workflow.build import Request, beside, lies_in, state_of
-from weightmill.workflow.producers import is_plain, made_by_rules
+from weightmill.workflow.ownership import check_ours
+from weightmill.workflow.producers import can_be_input, made_by_rules
 from weightmill.workflow.receipt import read_receipt, receipt_of
 from weightmill.workflow.verdict import PASSED, is_verified
 
@@ -53,14 +48,24 @@ class Host:
 @dataclass(frozen=True)
 class Standing:
     request: Request
-    reasons: list[str]  # to plan again
-    is_current: bool  # the output too
+    is_current: bool
     inputs: list[str]  # of the plan
+    held: list[str]  # those that rules make. Later jobs read them too, so a temp() one must stay
+
+
+@dataclass
+class _Inputs:
+    settings: Settings
+    made: list[str] = field(default_factory=list)  # the paths that rules make
+    plain: list[str] = field(default_factory=list)
+    rebuilt: list[str] = field(default_factory=list)  # the roles that this run makes again
+    absent: list[str] = field(default_factory=list)  # and those whose rule has left no file
 
 
 class Run:
-    def __init__(self, models: Models, host: Callable[[], Host]) -> None:
-        self.models, self.host = models, host
+    def __init__(self, models: Models, folders: str, host: Callable[[], Host]) -> None:
+        """`folders` is the regular expression of the folders that our rules match."""
+        self.models, self.folders, self.host = models, folders, host
         self.standings: dict[Path, Standing] = {}  # by state folder
         self.verdicts: dict[Path, tuple[bool, str]] = {}  # whether each is stale, and its order
         self.orders: dict[Path, str] = {}
@@ -73,11 +78,13 @@ class Run:
             self._visiting.append(state)
             self.standings[state] = self._assess(self._model(folder, target), folder, target)
             self._visiting.pop()
+        if (shown := self.standings[state].request.shown) != folder + target:
+            raise WeightmillError(f"{shown} and {folder}{target} are one output. Spell it one way.")
         return self.standings[state]
 
     def link_order(self, folder: str, target: str) -> str:
         is_stale = not self.standing(folder, target).is_current
-        return self._order(state_of(folder, target) / "link.json", None, is_stale)
+        return self._order(state_of(folder, target) / "link", None, is_stale)
 
     def list_order(self, folder: str, target: str, rule: str) -> str:
         """`<rule>.sha256` is stale when a file that it lists has gone or changed."""
@@ -89,7 +96,7 @@ class Run:
             else []
         )
         is_stale = not (made and listed and all(now and now[3] <= made[3] for now in listed))
-        return self._order(state_of(folder, target) / f"{rule}.json", None, is_stale)
+        return self._order(state_of(folder, target) / rule, None, is_stale)
 
     def verdict(self, folder: str, target: str) -> tuple[bool, str]:
         state, host = state_of(folder, target), self.host()
@@ -100,9 +107,7 @@ class Run:
             force = host.forces(request.shown + PASSED)
             is_stale = force or not all(other.is_current for other in others)
             is_stale = is_stale or not is_verified(state, Path(request.path), key)
-            order = self._order(
-                state / "verify.json", {"fingerprint": key, "force": force}, is_stale
-            )
+            order = self._order(state / "verify", {"fingerprint": key, "force": force}, is_stale)
             self.verdicts[state] = is_stale, order
             if is_stale and not host.executes:
                 self._say(f"{request.shown}{PASSED}: to be verified")
@@ -130,7 +135,7 @@ class Run:
             is_stale or not path.exists() or path.read_bytes() != summary.table(lines, {}, {})
         )
         self.summary = str(path), lines
-        return [*inputs, self._order(state_of(folder, SUMMARY) / "summary.json", lines, is_stale)]
+        return [*inputs, self._order(state_of(folder, SUMMARY) / "summary", lines, is_stale)]
 
     def summarize_failure(self, found: Sequence[events.Event]) -> None:
         """A summary stands, with each row's result or its error."""
@@ -155,8 +160,6 @@ class Run:
 
     def _model(self, folder: str, target: str) -> Model:
         model = self.models.at(folder)
-        if self.host().looks_back and os.path.exists(f"{folder}{target}.provenance.json"):
-            return model  # The report shows all that was built, with whatever settings.
         if model is not self.models.main and model not in self._rows():
             raise WeightmillError(model.refusal)
         is_yielding = model is self.models.main and target in YIELDING_TARGETS
@@ -176,7 +179,8 @@ class Run:
         host, state, shown = self.host(), state_of(folder, target), folder + target
         if host.executes:
             locks.lock_output_folder(self.models.output_dir.resolve())
-        settings, inputs, rebuilt = self._inputs(model, folder, target)
+        inputs = self._inputs(model, folder, target)
+        settings = inputs.settings
         request = Request(
             *(target, shown, os.path.abspath(shown), settings),
             fingerprint.of_output(TARGETS[target], settings, host.uses_conda),
@@ -184,7 +188,14 @@ class Run:
         )
         output, seen = Path(request.path), staleness.read_seen(state)
         published = staleness.is_published(seen, output)
-        reasons = [*rebuilt, *staleness.reasons(request, seen, published)]
+        reasons = [f"the {role} is rebuilt" for role in inputs.rebuilt]
+        # Whether an input that a rule made must be made again is for Snakemake to say.
+        excused = [f"the {role} changed" for role in inputs.absent if published]
+        reasons += [
+            why for why in staleness.reasons(request, seen, published) if why not in excused
+        ]
+        if host.looks_back:  # as --delete-all-output does
+            check_ours(request)
         if model.refusal:
             reasons = ["its settings are refused"]
         elif seen and published and host.is_imported and self._is_touched(request, seen, reasons):
@@ -200,8 +211,9 @@ class Run:
         if host.executes and not is_current:
             _check_writable(output, shown)
             locks.lease(settings.cache_dir)
-        order = self._order(state / "request.json", request.as_json(), bool(reasons))
-        return Standing(request, reasons, is_current, [order, *inputs])
+        order = self._order(state / "request", request.as_json(), bool(reasons))
+        held = list(map(host.ancient, inputs.made))
+        return Standing(request, is_current, [order, *inputs.made, *inputs.plain], held)
 
     def _is_touched(self, request: Request, seen: staleness.Seen, reasons: list[str]) -> bool:
         """Whether the only reason is inputs that have new timestamps and their old content."""
@@ -217,85 +229,62 @@ class Run:
             write_record(state_of(*os.path.split(request.shown)) / staleness.NAME, vars(same))
         return same is not None
 
-    def _inputs(
-        self, model: Model, folder: str, target: str
-    ) -> tuple[Settings, list[str], list[str]]:
-        """The settings, the local inputs, and which of those this run rebuilds."""
-        host, settings, inputs, rebuilt = self.host(), model.settings, [], []
+    def _inputs(self, model: Model, folder: str, target: str) -> _Inputs:
+        host, found = self.host(), _Inputs(model.settings)
         for role in () if model.refusal else (*TARGETS[target].inputs, *TARGETS[target].files):
-            if (value := getattr(settings, role)) is None:
+            if (value := getattr(model.settings, role)) is None:
                 continue
-            made = made_by_rules(value, host.is_made, host.outputs)
-            ours = {path: os.path.split(path) for path in made if self._is_ours(path)}
-            usable = [path for path in made if path not in ours or self._builds(*ours[path], value)]
-            if usable:
+            matched = made_by_rules(value, host.is_made, host.outputs)
+            made = [path for path in matched if not self._is_ours(path)]
+            for path in matched:
+                if path not in made and (upstream := self._upstream(path, value)):
+                    made.append(upstream.request.shown)
+                    found.rebuilt += [] if upstream.is_current else [role]
+            if made:
                 # A folder that a rule is yet to make can look like a hub id.
                 changes: dict[str, Any] = {role: os.path.abspath(value)}
-                settings = replace(settings, **changes)
-                inputs += usable
-                upstream = [
-                    self.standing(os.path.join(ours[p][0], ""), ours[p][1])
-                    for p in usable
-                    if p in ours
-                ]
-                rebuilt += [f"the {role} is rebuilt" for each in upstream if not each.is_current]
-            elif not made and _can_be_input(value):
-                inputs.append(host.ancient(value))
-        if needs_calibration(TARGETS[target], settings):
-            settings = replace(settings, imatrix=os.path.abspath(f"{folder}imatrix.gguf"))
-            inputs.append("{folder}imatrix.gguf")
-            if not self.standing(folder, "imatrix.gguf").is_current:
-                rebuilt.append("the imatrix is rebuilt")
-        return settings, inputs, rebuilt
+                found.settings = replace(found.settings, **changes)
+                found.made += made
+                found.absent += [] if any(map(os.path.exists, made)) else [role]
+            elif not matched and can_be_input(value):
+                found.plain.append(host.ancient(value))
+        if needs_calibration(TARGETS[target], found.settings):
+            matrix = os.path.abspath(f"{folder}imatrix.gguf")
+            found.settings = replace(found.settings, imatrix=matrix)
+            found.made.append("{folder}imatrix.gguf")
+            found.rebuilt += [] if self.standing(folder, "imatrix.gguf").is_current else ["imatrix"]
+        return found
 
     def _is_ours(self, path: str) -> bool:
         """Whether this workflow's own rules match the path."""
-        is_inside = not self.host().is_imported or lies_in(path, self.models.output_dir)
-        return is_inside and os.path.basename(path) in TARGETS
+        folder, name = os.path.split(path.rstrip("/"))
+        return name in TARGETS and bool(re.fullmatch(self.folders, os.path.join(folder, "")))
 
-    def _builds(self, folder: str, target: str, value: str) -> bool:
-        """Whether this run's settings say how to make an output. If not, it is a plain input."""
-        model = self.models.at(folder)
-        if model is not self.models.main and model not in self._rows():
-            return False
+    def _upstream(self, path: str, value: str) -> Standing | None:
+        """None if this run's settings do not say how to make that output. It is then only read."""
+        folder, target = os.path.split(path.rstrip("/"))
+        model, state = self.models.at(folder), state_of(folder, target)
         own = [getattr(model.settings, role) for role in TARGETS[target].inputs]
-        is_circular = state_of(folder, target) in self._visiting or any(
-            each and lies_in(each, os.path.join(folder, target)) for each in own
-        )
-        is_unsaid = model.uses_example and os.path.exists(value)
-        is_given = target == "imatrix.gguf" and model.settings.calibration is None
-        return not (is_circular or is_unsaid or is_given)
+        if (
+            (model is not self.models.main and model not in self._rows())
+            or state in self._visiting
+            or any(each and lies_in(each, path) for each in own)
+            or (model.uses_example and os.path.exists(value))
+            or (target == "imatrix.gguf" and model.settings.calibration is None)
+        ):
+            return None
+        return self.standings.get(state) or self.standing(model.folder, target)
 
     def _order(self, path: Path, content: object, is_stale: bool) -> str:
         if path not in self.orders:
-            host, written = self.host(), path
-            if is_stale and not host.executes:  # A run in progress may be reading the real one.
-                written = path.with_suffix(".dry-run")
-            order = json.loads(json.dumps(content))
-            if is_stale or not path.exists() or (host.executes and _read_order(path) != order):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                # Snakemake passes over a newer input whose content it has seen.
-                text = json.dumps({"order": order, "given": time.time_ns()}, indent=1)
-                write_bytes(written, text.encode())
-            self.orders[path] = str(written) if is_stale else host.ancient(str(written))
+            given = str(orders.give(path, content, is_stale, self.host().executes))
+            self.orders[path] = given if is_stale else self.host().ancient(given)
         return self.orders[path]
 
     def _say(self, text: str, kind: events.Kind = "note") -> None:
         if not self.host().looks_back:
             events.post(kind, text)
             print(text, file=sys.stderr, flush=True)
-
-
-def _read_order(path: Path) -> Any:
-    with suppress(ValueError, KeyError, TypeError):
-        return json.loads(path.read_bytes())["order"]
-    return ...
-
-
-def _can_be_input(path: str) -> bool:
-    """Snakemake fails a job whose output is older than an input, as one from a fast clock is."""
-    known = signature(path) if os.path.isabs(path) and is_plain(path) else None
-    return known is not None and known[2] < time.time_ns() and not lies_in(os.getcwd(), path)
 
 
 def _check_writable(output: Path, shown: str) -> None:

@@ -61,7 +61,7 @@ def fetch_source(build: Build) -> Survey:
         value = getattr(request.settings, setting)
         if value is not None and os.path.isabs(value):
             _refuse_inside_output(request, f"The setting {setting}", value)
-    check_replaceable(build)
+    check_replaceable(build.request)
     check_programs(request)
     build.cache.folder("pins")
     for old in build.state.glob("*.pickle"):
@@ -136,6 +136,7 @@ def check_source(build: Build, output: Path) -> None:
     for number, batch in enumerate(batches):
         build.save(f"hashing-{number}", (batch, signatures))
     listed = {"bytes": sum(sizes), "hashing": sizes if len(sizes) > 1 else []}
+    listed["at"] = time.time_ns()  # or Snakemake could take the plan for current
     write_bytes(output, json.dumps(listed).encode())
 
 

@@ -20,6 +20,7 @@ from weightmill.store.signatures import check_unchanged, signature
 from weightmill.targets import ENCODING_RULES
 from weightmill.workflow.build import Build, beside
 from weightmill.workflow.plan import KEY_DIGITS, Plan, read_plan
+from weightmill.workflow.receipt import intact_files
 from weightmill.workflow.staleness import Seen, read_seen
 
 STEP = re.compile(rf"[a-z0-9_]+-([0-9a-f]{{{KEY_DIGITS}}})(\.[a-z0-9.]+)?")
@@ -49,7 +50,7 @@ def list_steps(build: Build, rule: str) -> None:
         rules = sorted({step.rule for step in plan.steps} & set(ENCODING_RULES))
         others = f"It is made by {' and '.join(rules)}." if rules else "llama.cpp makes it."
         raise WeightmillError(f"{build.request.shown} has no {rule} step. {others}")
-    files = {}
+    files, intact = {}, intact_files(build.output)
     for step in chosen:
         path = build.steps / step.name
         if step.name.endswith(".part"):
@@ -58,9 +59,9 @@ def list_steps(build: Build, rule: str) -> None:
                 point_at(path, encode(build, plan, step.number, build.parts, again=True))
             files[step.name] = sha256_of(path)
         else:
-            if files_of(path) is None:
+            if files_of(path, intact) is None:
                 make_step(build, step.name)
-            files |= _under(step.name, files_of(path) or {})
+            files |= _under(step.name, files_of(path, intact) or {})
     write_bytes(build.steps / f"{rule}.sha256", pack_checksums(files))
 
 
@@ -171,20 +172,20 @@ def point_at(path: Path, entry: Entry | None) -> None:
         for each in (path, checksum):
             each.unlink(missing_ok=True)
         return
-    # The checksum of each tensor in turn: its length, and its XXH3.
+    # The length and the XXH3 of each section in turn.
     lines = (
         f"{size} {value:016x}\n" for size, value in zip(entry.sizes, entry.checksums, strict=True)
     )
-    text = "".join(lines).encode()
-    is_there = path.is_symlink() and path.readlink() == entry.path and checksum.exists()
-    if not is_there:
-        write_bytes(checksum, text)
-        with replacing(path) as temporary:
-            temporary.symlink_to(entry.path)
+    write_bytes(checksum, "".join(lines).encode())
+    with replacing(path) as temporary:
+        temporary.symlink_to(entry.path)
 
 
-def files_of(folder: Path) -> dict[str, str] | None:
-    """The SHA-256 of each file of a step's folder, if all are as its job left them."""
+def files_of(folder: Path, intact: Mapping[str, str]) -> dict[str, str] | None:
+    """The SHA-256 of each file of a step's folder, if all are as its job left them.
+
+    Those that have become links into the published folder are known by its `intact` files.
+    """
     sums = beside(folder, ".sha256")
     if not (witness := signature(sums)) or not folder.is_dir():
         return None
@@ -192,8 +193,10 @@ def files_of(folder: Path) -> dict[str, str] | None:
         name.partition("/")[2]: sha for name, sha in parse_checksums(sums.read_bytes()).items()
     }
     for name, sha256 in files.items():
-        now = signature(folder / name)
-        if now is None or (now[3] > witness[3] and sha256_of(folder / name) != sha256):
+        if (now := signature(path := folder / name)) is None:
+            return None
+        is_known = intact.get(name) == sha256 if path.is_symlink() else now[3] <= witness[3]
+        if not is_known and sha256_of(path) != sha256:
             return None
     return files or None
 

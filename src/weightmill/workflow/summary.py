@@ -8,6 +8,7 @@ from pathlib import Path
 
 from weightmill import events
 from weightmill.store.atomic import write_bytes
+from weightmill.workflow import orders
 from weightmill.workflow.build import beside
 from weightmill.workflow.verdict import PASSED
 
@@ -16,7 +17,7 @@ Line = Sequence[str]  # a row's name, and the path of one of its outputs
 
 
 def summarize(state: Path, path: Path) -> None:
-    write_summary(path, json.loads((state / "summary.json").read_bytes())["order"], {}, {})
+    write_summary(path, orders.read(state / "summary"), {}, {})
 
 
 def write_summary(

@@ -12,6 +12,7 @@ from weightmill.errors import WeightmillError
 from weightmill.store.atomic import read_record, write_bytes, write_record
 from weightmill.store.digests import digest_of
 from weightmill.targets import verified_with
+from weightmill.workflow import orders
 from weightmill.workflow.build import Build, beside
 
 PASSED, FAILED = ".verify.json", ".verify.failed.json"
@@ -26,7 +27,7 @@ def is_verified(state: Path, output: Path, fingerprint: str) -> bool:
 
 
 def verify_output(build: Build) -> None:
-    order = json.loads((build.state / "verify.json").read_bytes())["order"]
+    order = orders.read(build.state / "verify")
     output, shown = build.output, build.request.shown
     key = _key(output, order["fingerprint"])
     verdict = None if order["force"] else build.cache.recall("verdicts", key)
