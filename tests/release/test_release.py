@@ -19,6 +19,7 @@ from models import TEXT, tiny_model
 from support import build, finish, plan, require, settings_for, start
 
 from weightmill.errors import WeightmillError
+from weightmill.formats.detect import detect
 from weightmill.formats.inputs import Sources
 from weightmill.release.quality import measure, write_reference
 from weightmill.release.write import describe
@@ -128,6 +129,11 @@ def test_the_figures_are_those_that_llama_perplexity_prints(release, settings, t
         scale = 100 if name == "top1_agreement" else 1
         ours = [scale * float(row[name + ending]) for ending in ("", "_se")]
         assert ours == pytest.approx(list(map(float, theirs)), rel=5e-3), name
+
+
+def test_inspecting_the_folder_names_its_files(release):
+    with pytest.raises(WeightmillError, match=r"Name one of its files: Acme-1B-Q4_K_M\.gguf"):
+        detect(release)
 
 
 def test_the_modelfile_has_the_stops_and_the_sampling(release):

@@ -25,6 +25,9 @@ PICKLES = (b"PK\x03\x04", b"\x80\x02")
 def detect(path: Path) -> Kind:
     """By content, wherever the format has any to go by."""
     if path.is_dir():
+        if (path / "quality.tsv").exists() and (files := sorted(path.glob("*.gguf"))):
+            names = ", ".join(file.name for file in files[:12])
+            raise WeightmillError(f"{path} is a release. Name one of its files: {names}.")
         return "experts" if (path / SPLIT_META).exists() else "checkpoint"
     with reading(path) as (file, _):
         start = file.read(16)

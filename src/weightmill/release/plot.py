@@ -57,7 +57,7 @@ def plot(title: str, measure: str, points: Sequence[Point]) -> str:
             while any(abs(left - a) < 64 and abs(height - b) < 13 for a, b in written):
                 height += 14
             written.append((left, height))
-            fits = left < RIGHT - 72
+            fits = left + 8 + 9 * len(label) < WIDTH
             yield _text(left + (8 if fits else -8), height, label, "start" if fits else "end")
 
     opening = (
