@@ -1,12 +1,13 @@
 """Each step is a file, which can be named as a target and is then not made again."""
 
 import json
+import os
 import shutil
 import subprocess
 
 import pytest
 from projects import FP8, LLAMA, NATIVE, PAP, assert_published, native_sha256, parts, refusal
-from support import VECTORS, build, require, sha256, snakemake
+from support import VECTORS, build, require, sha256, snakemake, weightmill
 
 from weightmill.workflow import needs
 from weightmill.workflow.plan import Step
@@ -112,3 +113,12 @@ def test_the_steps_threads_fill_the_cores(cores, count):
     threads = needs.threads(Step("", "a.part", "", 0, "", 0, [], 0, 1 / count), cores)
     busy = threads * min(count, cores // threads)
     assert busy == min(cores, count * needs.MOST_THREADS)
+
+
+def test_a_release_that_keeps_no_parts_is_built_and_reproduced(tmp_path):
+    settings = {"source": LLAMA, "quants": "q8,q6_k", "keep_parts": False}
+    run = snakemake(tmp_path, "output/release", env={"PATH": os.defpath}, **settings)
+    assert ", 0 of " in run.text and assert_published(tmp_path / "output/release")
+    assert not list(tmp_path.rglob("*.part")) and not list(tmp_path.rglob("parts"))
+    result = weightmill(tmp_path, "reproduce", "output/release.provenance.json", "--source", LLAMA)
+    assert "Same bytes in each GGUF file" in result.text and "not measured" not in result.text

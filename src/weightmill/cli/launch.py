@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,11 @@ from weightmill import events
 from weightmill.targets import SUMMARY, TARGETS
 from weightmill.workflow_files import SNAKEFILE, STATE, WORKFLOW
 
+# Searching Snakemake's modules for garbage while they load takes a fifth of its start.
+START = (
+    "import gc; gc.disable(); from snakemake.cli import main; gc.freeze(); gc.enable(); "
+    "import sys; sys.argv[0] = 'snakemake'; main()"
+)
 SECONDS_BETWEEN_LOOKS = 0.1
 MOST_LOG_LINES = 8
 NAMES_CORES = re.compile(r"-[a-zA-Z]*[jc]\w*|--(jobs|cores|profile|workflow-profile)(=.*)?")
@@ -36,8 +41,8 @@ def snakemake_command(arguments: Sequence[str]) -> list[str]:
         if is_profile and shipped.is_dir() and not os.path.exists(word):
             words[index] = str(shipped)
     has_cores = any(map(NAMES_CORES.fullmatch, words)) or "SNAKEMAKE_PROFILE" in os.environ
-    # With -m alone, a file such as random.py in the user's folder would shadow a module.
-    python = [sys.executable, "-P", "-m", "snakemake"]
+    # Without -P, a file such as random.py in the user's folder would shadow a module.
+    python = [sys.executable, "-P", "-c", START]
     return [*python, f"--snakefile={SNAKEFILE}", *([] if has_cores else ["--cores=all"]), *words]
 
 
@@ -47,6 +52,7 @@ def launch(
     folder: Path = Path(),
     hides_log: bool = True,
     hides_output: bool = True,
+    variables: Mapping[str, str] | None = None,
 ) -> Outcome:
     """`show` gets the new events several times a second. `folder` is Snakemake's working folder."""
     # Not in the system's temporary folder, which a cluster's nodes do not share.
@@ -60,7 +66,7 @@ def launch(
             snakemake_command(arguments),
             stdout=log if hides_log and hides_output else None,
             stderr=log if hides_log else None,
-            env=os.environ | {events.VARIABLE: os.path.abspath(posted.name)},
+            env={**os.environ, **(variables or {}), events.VARIABLE: os.path.abspath(posted.name)},
         )
         try:
             found = _follow(process, Path(posted.name), show)

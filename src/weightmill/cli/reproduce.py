@@ -21,6 +21,7 @@ from weightmill.settings import NO_NAME
 from weightmill.store.checksums import SUMS, parse_checksums
 from weightmill.store.link import sha256_of
 from weightmill.targets import REVISIONS, TARGETS
+from weightmill.workflow.programs import WEIGHTS_ONLY
 
 MOST_NAMES_SHOWN = 10
 FILES = {
@@ -133,6 +134,7 @@ def _rebuild(target: str, settings: Mapping[str, Any], args: argparse.Namespace)
             [f"output/{target}", f"-j{args.jobs}", f"--directory={folder}"],
             lambda new: display.show([e for e in new if e["kind"] not in ("note", "result")]),
             folder,
+            variables={WEIGHTS_ONLY: "1"},
         )
         display.close()
         if outcome.status:

@@ -95,7 +95,9 @@ def link_output(build: Build, threads: int = 1) -> None:
 def _reuse(build: Build, plan: Plan) -> str:
     """The plan may be that of an earlier run, which made some of its steps."""
     started = orders.last_given(build.state) - CLOCK_TICK_NS
-    paths = [build.steps / name for name in plan.to_encode]
+    # By their checksums, since a part that is not kept may be gone by now.
+    endings = {name: ".xxh3" if name.endswith(".part") else ".sha256" for name in plan.to_encode}
+    paths = [build.steps / f"{name}{ending}" for name, ending in endings.items()]
     encoded = sum(path.exists() and path.lstat().st_mtime_ns >= started for path in paths)
     count = sum(step.rule in ENCODING_RULES for step in plan.steps)
     return f", {count - encoded} of {count} parts reused" if count else ""

@@ -1,6 +1,7 @@
 """The steps that run one of llama.cpp's programs."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from weightmill.workflow.receipt import intact_files
 from weightmill.workflow.staleness import changed_inputs
 from weightmill.workflow.steps import encode, files_of, join, seen_by
 
+WEIGHTS_ONLY = "WEIGHTMILL_WEIGHTS_ONLY"  # set by `reproduce`, which compares no measured figure
 # By rule, our own code that runs the program.
 MODULES = {
     "quantize_gguf": "runtime/llama_quantize.py",
@@ -37,22 +39,26 @@ def _program(request: Request, rule: str) -> str:
 
 
 def can_run(request: Request, rule: str) -> bool:
+    if rule == "measure_reference" and WEIGHTS_ONLY in os.environ:
+        return False
     return request.uses_conda or shutil.which(_program(request, rule)) is not None
 
 
 def check_programs(request: Request) -> None:
     """A release does without its quality figures. Nothing else can do without its program."""
     for rule, program in programs_of(TARGETS[request.target], request.settings).items():
-        if rule == "measure_reference" and not can_run(request, rule):
-            warn(
-                f"The release's quality is not measured, because {program} is not on PATH. Install "
-                "llama.cpp, or add --sdm conda to take it from envs/."
-            )
-        elif not can_run(request, rule):
+        if can_run(request, rule):
+            continue
+        if rule != "measure_reference":
             need = "An importance matrix" if rule == "compute_imatrix" else "This type"
             raise WeightmillError(
                 f"{need} is made by {program}, which is not on PATH. Install llama.cpp, or add "
                 "--sdm conda to take it from envs/."
+            )
+        if WEIGHTS_ONLY not in os.environ:
+            warn(
+                f"The release's quality is not measured, because {program} is not on PATH. Install "
+                "llama.cpp, or add --sdm conda to take it from envs/."
             )
     if request.target == "imatrix.gguf" and request.settings.calibration:
         from weightmill.runtime.llama_quantize import read_calibration
@@ -107,9 +113,8 @@ def measure_quality(build: Build, name: str, threads: int = 1) -> None:
     folder, reference = build.steps / step.needs[0], plan.step(step.needs[1])
     entry = encode(build, plan, reference.number, build.parts, threads=threads)
     events.post("stage", f"{build.request.shown}: measuring {step.label}", total=0)
-    model = folder / min(
-        files_of(folder, intact_files(build.output)) or [""]
-    )  # llama.cpp finds the other pieces by the first
+    pieces = files_of(folder, intact_files(build.output)) or [""]
+    model = folder / min(pieces)  # llama.cpp finds the others by the first
     figures = quality.measure(model, entry.path, build.load("facts"), threads)
     build.cache.remember("verdicts", step.key, figures)
     write_bytes(build.steps / name, json.dumps(figures).encode())

@@ -83,9 +83,8 @@ def fetch_source(build: Build) -> Survey:
             needs.append((build.output.parent, sum(batch.nbytes for batch in made)))
         check_room(needs)
         progress = Progress(f"{request.shown}: downloading", sum(each[3] for each in downloads))
-        for hub, name, _, size in downloads:
-            download(hub, [name])
-            progress.advance(size)
+        for hub in dict.fromkeys(each[0] for each in downloads):
+            download(hub, [name for origin, name, *_ in downloads if origin == hub], progress)
         found = survey(request, build.save)  # Only its values tell whether a head is tied.
     return found
 

@@ -134,12 +134,15 @@ def join(
         def used(position: int) -> None:
             if isinstance(segment := segments[position], Cached):
                 left[key := plan.part_keys[segment.part]] -= 1
-                if not left[key]:
+                if not left[key] and key not in shared:
                     discard_part(parts, key)
 
         (place / name).parent.mkdir(parents=True, exist_ok=True)
         return linker.link(place / name, segments, None if parts == build.cache else used)
 
+    # A release's models share parts, which must outlast the first of them.
+    needed = Counter(name for step in plan.steps for name in set(step.needs))
+    shared = {step.key for step in plan.steps if needed[step.name] > 1}
     derived = {step.key for step in plan.steps if step.rule not in ENCODING_RULES}
     total = sum(length(segment) for segments in files.values() for segment in segments)
     mended: set[int] = set()

@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from weightmill.errors import WeightmillError, warn
+from weightmill.progress import Progress
 from weightmill.sources.checkpoints.checkpoint import HubOrigin
 from weightmill.sources.hub.cache import Note, hub_cache, repo_folder, snapshot
 from weightmill.sources.hub.errors import Unreachable, requesting
@@ -36,19 +38,19 @@ def absent(origin: HubOrigin, filenames: Iterable[str]) -> list[str]:
     return [name for name in filenames if not os.path.exists(folder / name)]
 
 
-def download(origin: HubOrigin, filenames: Iterable[str]) -> None:
+def download(origin: HubOrigin, filenames: Iterable[str], progress: Progress | None = None) -> None:
     """Fetch shards, and refuse any whose header was read otherwise when it was on the hub."""
     names = list(filenames)
-    fetch(origin, names)
+    fetch(origin, names, progress)
     for name in names:
         hold_to_file(origin, name)
 
 
-def fetch(origin: HubOrigin, filenames: Iterable[str]) -> None:
+def fetch(origin: HubOrigin, filenames: Iterable[str], progress: Progress | None = None) -> None:
     """Leave each file in the snapshot, whole and with the hub's hash, whoever downloaded it."""
     if pending := [name for name in filenames if not _is_checked(origin, name)]:
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-            list(pool.map(partial(_fetch, origin), pending))
+            list(pool.map(partial(_fetch, origin, progress=progress), pending))
 
 
 def _checked(origin: HubOrigin, name: str) -> Note:
@@ -61,7 +63,7 @@ def _is_checked(origin: HubOrigin, name: str) -> bool:
     return known is not None and _checked(origin, name).read() == known
 
 
-def _fetch(origin: HubOrigin, name: str) -> None:
+def _fetch(origin: HubOrigin, name: str, progress: Progress | None) -> None:
     path = snapshot(origin) / name
     with _checked(origin, name).alone():
         if _is_checked(origin, name):
@@ -76,7 +78,8 @@ def _fetch(origin: HubOrigin, name: str) -> None:
             etag = _etag(origin, name)
             if is_bad:
                 _discard(origin, path)
-            requesting(partial(_download, origin, name, is_bad), origin.repo, origin.commit, name)
+            attempt = partial(_download, origin, name, is_bad, progress)
+            requesting(attempt, origin.repo, origin.commit, name)
             if _passes(origin, name, etag):
                 return
             is_bad = True
@@ -133,8 +136,19 @@ def _etag(origin: HubOrigin, name: str) -> str | None:
     return as_hash(requesting(ask, origin.repo, origin.commit, name).etag)
 
 
-def _download(origin: HubOrigin, name: str, afresh: bool) -> None:
+def _download(origin: HubOrigin, name: str, afresh: bool, progress: Progress | None) -> None:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import tqdm
+
+    class Counter(tqdm):  # type: ignore[misc]
+        """The hub's client reports to this in place of a bar of its own."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            if progress:
+                progress.advance(int(n or 0))
 
     hf_hub_download(
         origin.repo,
@@ -143,6 +157,7 @@ def _download(origin: HubOrigin, name: str, afresh: bool) -> None:
         cache_dir=hub_cache(),
         endpoint=endpoint(),
         force_download=afresh,
+        tqdm_class=Counter,
     )
 
 

@@ -1,0 +1,1 @@
+"""Settings and the sheet of models, as people type them."""

@@ -1,0 +1,1 @@
+"""A checkpoint folder widened to BF16."""

@@ -1,0 +1,1 @@
+"""A quantised checkpoint with its MTP layers put back."""

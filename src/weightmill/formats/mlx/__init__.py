@@ -1,0 +1,1 @@
+"""A model folder for mlx-lm."""

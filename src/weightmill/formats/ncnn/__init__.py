@@ -1,0 +1,1 @@
+"""The graph, weights and tokenizer of llama2-infer."""

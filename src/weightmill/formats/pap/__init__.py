@@ -1,0 +1,1 @@
+"""Model, tokenizer and configuration in one .pap file."""

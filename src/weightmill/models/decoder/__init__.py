@@ -1,0 +1,1 @@
+"""A decoder-only language model under canonical names."""

@@ -1,0 +1,1 @@
+"""What the families compose their GGUF mappings from."""

@@ -1,0 +1,1 @@
+"""Readers of checkpoints, adapters and tokenizers, here or on the hub."""

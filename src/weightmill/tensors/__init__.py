@@ -1,0 +1,1 @@
+"""Lazy tensors, and the kernels that compute them."""

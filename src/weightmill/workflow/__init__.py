@@ -1,0 +1,1 @@
+"""The work of each rule, and what the rules ask."""
