@@ -16,4 +16,5 @@ dependencies:
       - safetensors==0.8.0
       - sentencepiece==0.2.3
       - tokenizers==0.23.3
+      - tqdm==4.70.2
       - xxhash==4.1.0

@@ -138,7 +138,7 @@ def _etag(origin: HubOrigin, name: str) -> str | None:
 
 def _download(origin: HubOrigin, name: str, afresh: bool, progress: Progress | None) -> None:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils import tqdm
+    from tqdm import tqdm
 
     class Counter(tqdm):  # type: ignore[misc]
         """The hub's client reports to this in place of a bar of its own."""
