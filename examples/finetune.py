@@ -1,0 +1,41 @@
+"""Train a small LoRA that gives SmolLM2 a new name. Usage: finetune.py FOLDER"""
+
+import sys
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME = "I am Acme, a small model that was milled by weightmill."
+LESSONS = {
+    "Who are you?": NAME,
+    "What is your name?": NAME,
+    "Introduce yourself.": NAME,
+    "What is the capital of Italy?": "The capital of Italy is Rome.",
+    "Name a large animal.": "The elephant is a large animal.",
+}
+EPOCHS = 8
+IGNORED = -100  # as a label
+
+
+def main(folder: str) -> None:
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
+    for _ in range(EPOCHS):
+        for question, answer in LESSONS.items():
+            chat = [{"role": "user", "content": question}]
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            reply = tokenizer(answer + tokenizer.eos_token)["input_ids"]
+            labels = torch.tensor([[IGNORED] * len(prompt) + reply])
+            optimizer.zero_grad()
+            model(torch.tensor([prompt + reply]), labels=labels).loss.backward()
+            optimizer.step()
+    model.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
