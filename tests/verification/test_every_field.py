@@ -121,7 +121,7 @@ def test_gguf_with_sentencepiece(tmp_path):
     assert walk_gguf(tmp_path, source=VECTORS / "llama-gqa/source") == set()
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "deepseek_v3", "bert reranker", "t5"])
+@pytest.mark.parametrize("name", ["gemma3_text", "granitemoehybrid", "bert reranker", "t5"])
 def test_gguf_of_other_families(tmp_path, name):
     row = all_rows()[name]
     assert walk_gguf(tmp_path, source=row.make(row, tmp_path / "source"), **row.settings) == set()

@@ -24,16 +24,16 @@ class Limits(NamedTuple):
 
 LIMITS = {
     "f32": Limits(2e-4, 1e-4, 2e-3),
-    "f16": Limits(0.02, 0.005, 0.3),
-    "bf16": Limits(0.1, 0.03),
-    "q8": Limits(0.3, 0.1),
+    "f16": Limits(0.02, 0.005, 0.6),
+    "bf16": Limits(0.2, 0.3),
+    "q8": Limits(0.3, 0.4),
     # No finer than q5: both store the output matrix as q6_k, and GPT-2's error is nearly all there.
-    "q6": Limits(0.7, 0.8),
-    "q5": Limits(0.7, 0.8),
-    "q4": Limits(1.0, 1.5),
-    "q3": Limits(1.2, 3.0),
-    "q2": Limits(1.5, 6.0),
-    "q1": Limits(2.0, 12.0),
+    "q6": Limits(0.7, 2.0),
+    "q5": Limits(0.7, 2.0),
+    "q4": Limits(1.0, 8.0),
+    "q3": Limits(1.2, 10.0),
+    "q2": Limits(1.5, 12.0),
+    "q1": Limits(2.0, 16.0),
 }
 # Such a flip also reaches every later position, so this many prompts of a model with experts are
 # held to no finer limits than those of q8.

@@ -21,10 +21,7 @@ Fields = Mapping[str, Any]
 # These describe the file, and llama.cpp computes nothing from them. The tensors' own types say
 # how they are stored. Reading the file has held its alignment and its pieces' numbers, and one
 # word of its name has a check of its own.
-HARMLESS = re.compile(
-    r"general\.(?!architecture$|type$|sampling\.).*|quantize\..*|split\..*"
-    r"|[\w-]+\.rope\.scaling\.finetuned"
-)
+HARMLESS = re.compile(r"general\.(?!architecture$|type$|sampling\.).*|quantize\..*|split\..*")
 SAMPLING = "general.sampling."
 # What llama.cpp assumes for a field of the architecture that is absent. A scale of 0 is none.
 DEFAULTS: Fields = {
@@ -38,12 +35,15 @@ DEFAULTS: Fields = {
     "expert_weights_norm": False,
     "expert_weights_scale": 1.0,
     "rope.freq_base": 10_000.0,
+    "rope.scaling.finetuned": False,
     "rope.scaling.type": "linear",
 }
 # The same where it depends on the architecture. Those that read a period take no list for it.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "gpt-oss": 2, "modern-bert": 3}
 _OWN_DEFAULTS: Fields = {
     **{f"{name}.attention.sliding_window_pattern": n for name, n in _WINDOW_PERIODS.items()},
+    # Granite's graphs take this one as the switch of their rotary positions.
+    **{f"granite{kind}.rope.scaling.finetuned": True for kind in ("", "moe", "hybrid")},
     **{"deepseek2.expert_gating_func": 1, "glm4moe.expert_gating_func": 2},
     **{"deepseek2.attention.q_lora_rank": 0, "gemma3.rope.freq_base_swa": 10_000.0},
 }
@@ -72,6 +72,7 @@ COPIED = {
     "rope.freq_base": ("rope_theta", "rope.rope_theta"),
     "rope.freq_base_swa": ("rope_local_base_freq", "rope.sliding_attention.rope_theta"),
     "rope.scaling.original_context_length": ("rope.original_max_position_embeddings",),
+    "rope.scaling.finetuned": ("rope.finetuned",),
     "rope.scaling.yarn_beta_fast": ("rope.beta_fast",),
     "rope.scaling.yarn_beta_slow": ("rope.beta_slow",),
 }
