@@ -118,6 +118,17 @@ def chat_model(folder, family="llama", **config):
     return folder
 
 
+def seeing_model(folder):
+    from encoder_models import TOWER, tiny_multimodal
+    from family_rows import SIZES
+
+    text = {**SIZES, "hidden_size": 64, "head_dim": 16, "vocab_size": 320}
+    tiny_multimodal("smolvlm", folder, text_config=text, scale_factor=4, vision_config=TOWER)
+    images = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    return folder
+
+
 def static_checks(folder, target, path, **settings):
     """A function that tells whether `path` now fails a check that needs no runtime."""
     resolved = settings_for(folder, **settings)

@@ -10,7 +10,7 @@ import pytest
 from family_rows import all_rows
 from gguf import GGUFValue
 from pap_files import put_together, take_apart
-from planting import chat_model, edit_bytes, static_checks
+from planting import chat_model, edit_bytes, seeing_model, static_checks
 from support import VECTORS, build, require, settings_for
 from whisper_models import tiny_whisper
 
@@ -125,6 +125,10 @@ def test_gguf_with_sentencepiece(tmp_path):
 def test_gguf_of_other_families(tmp_path, name):
     row = all_rows()[name]
     assert walk_gguf(tmp_path, source=row.make(row, tmp_path / "source"), **row.settings) == set()
+
+
+def test_projector(tmp_path):
+    assert walk_gguf(tmp_path, "mmproj.gguf", source=seeing_model(tmp_path / "source")) == set()
 
 
 def test_a_gguf_field_may_be_absent_only_if_llama_cpp_does_the_same(tmp_path):

@@ -5,12 +5,11 @@ import json
 
 import numpy as np
 import pytest
-from encoder_models import TOWER, tiny_multimodal
 from family_rows import SIZES, all_rows
 from gguf_files import tensors_of
 from gguf_sources import entries_for, write_matrix
 from models import tiny_model
-from planting import check, edited, failed, judge, statuses, verified
+from planting import check, edited, failed, judge, seeing_model, statuses, verified
 from support import build, require
 
 from weightmill.models.heads import pooling
@@ -67,11 +66,7 @@ def test_scores_keep_their_order_unless_they_are_nearly_tied():
 
 
 def test_projector(tmp_path):
-    text = {**SIZES, "hidden_size": 64, "head_dim": 16, "vocab_size": 320}
-    source = tmp_path / "source"
-    tiny_multimodal("smolvlm", source, text_config=text, scale_factor=4, vision_config=TOWER)
-    images = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    (source / "preprocessor_config.json").write_text(json.dumps(images))
+    source = seeing_model(tmp_path / "source")
     document = verified(tmp_path, "mmproj.gguf", source=source, dtype="q8")
     assert statuses(document) == {"tensors": "passed", "configuration": "passed"}
     wrong = edited(
