@@ -3,7 +3,6 @@
 import re
 import shutil
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pytest
 from family_rows import all_rows
@@ -71,16 +70,9 @@ def offers_of(model_type, folder, targets):
     return {target: attempt(folder, target, **settings) for target in targets}
 
 
-def is_written(target):
-    try:
-        return find_spec(target.module) is not None
-    except ModuleNotFoundError:
-        return False
-
-
 def test_the_table_has_every_family_and_target():
     assert table().keys() == {*FAMILIES, "whisper", *OTHERS}
-    targets = {name for name, target in TARGETS.items() if is_written(target)}
+    targets = TARGETS.keys() - {"imatrix.gguf", "release"}  # which are made of model.gguf
     assert all(row.keys() == targets for row in table().values())
 
 

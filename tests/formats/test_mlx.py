@@ -311,6 +311,32 @@ def test_verification_passes(source_of, name, bits, tmp_path):
     assert set(statuses(document).values()) == {"passed"}, document
 
 
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
+def test_a_loss_that_rounding_alone_causes_is_a_note(source_of, name, tmp_path):
+    def sharpen(tensors):
+        return tensors | {"lm_head.weight": 30 * tensors["lm_head.weight"]}
+
+    settings = {
+        "source": with_tensors(source_of(name), tmp_path / "source", sharpen),
+        "mlx_bits": 2,
+    }
+    ours = build(tmp_path, "mlx", **settings)
+    document = judge(tmp_path, "mlx", **settings)
+    assert not failed(document)
+    assert "more bits" in check(document, "logits")["figures"]["notes"][0]
+    edit_json(ours / "config.json", lambda c: c.update(rope_theta=10))
+    assert "logits" in failed(judge(tmp_path, "mlx", **settings))
+
+
+def test_subnormal_scales_pass_verification(source_of, tmp_path):
+    def shrink(tensors):
+        return {n: (t * 1e-4 if "q_proj" in n else t).half() for n, t in tensors.items()}
+
+    source = with_tensors(source_of("llama"), tmp_path / "source", shrink)
+    assert_as_converted(source, tmp_path, bits=8)
+    assert not failed(judge(tmp_path, "mlx", source=source, mlx_bits=8))
+
+
 def swap_experts(tensors):
     for name in [name for name in tensors if "layers.1.block_sparse_moe.switch_mlp.up" in name]:
         tensors[name] = tensors[name].view(torch.int32).flip(0).view(tensors[name].dtype)
@@ -327,7 +353,7 @@ def test_verification_finds_planted_faults(source_of, tmp_path):
     edit_json(ours / "tokenizer_config.json", lambda c: c.update(eos_token="a"))
     edit_shard(ours / "model.safetensors", swap_experts)
     document = judge(tmp_path, "mlx", **settings)
-    assert failed(document) == {"checksums", "vocabulary", "tensors", "logits"}
+    assert failed(document) == {"checksums", "vocabulary", "tensors"}
     assert "layers.1.block_sparse_moe.switch_mlp.up_proj" in check(document, "tensors")["reason"]
 
 

@@ -3,10 +3,13 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
@@ -24,12 +27,13 @@ from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.sources.tokenizers.spelling import token_bytes
 from weightmill.tensors.kernels.affine import BITS, GROUP_SIZES
 from weightmill.tensors.recipes.affine import Packed
+from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.behaviour import Prompt, Subject, check_behaviour
-from weightmill.verification.bounds import loosened, tolerance
+from weightmill.verification.bounds import F16_SMALLEST, Tolerance, loosened, tolerance
 from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
 from weightmill.verification.fields import field_faults, flattened
 from weightmill.verification.folders import check_sums, files_in
-from weightmill.verification.logits import Limits, limits_for
+from weightmill.verification.logits import limits_for
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
 from weightmill.verification.reference import summary
 from weightmill.verification.shards import HARMLESS, copy_faults, index_faults, read_shards
@@ -62,17 +66,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
 
     def tensors() -> Finding:
         expected = {name: parameter.whole() for name, parameter in model.parameters.items()}
-        return check_tensors(
-            expected,
-            weights(),
-            allowance=lambda *pair: loosened(tolerance(*pair), sources.merging_error),
-        )
-
-    def logits() -> Finding:
-        if not find_spec("mlx_lm"):
-            raise NotRun("mlx-lm is not installed. Install it with: pip install mlx-lm")
-        subject, limits = _subject(source, model), _limits(weights())
-        return check_behaviour(sources, subject, limits, "mlx-lm", partial(_logits, path))
+        return check_tensors(expected, weights(), allowance=partial(_allowance, sources))
 
     return {
         "checksums": lambda: check_sums(path),
@@ -80,7 +74,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
         "configuration": lambda: _check_config(path, sources, model, weights(), settings),
         "vocabulary": lambda: _check_tokenizer(path, source, model, sources.foreign),
         "tensors": tensors,
-        "logits": logits,
+        "logits": lambda: _check_logits(path, sources, model, weights()),
     }
 
 
@@ -171,20 +165,45 @@ def _subject(source: Checkpoint, model: MlxModel) -> Subject:
     return Subject(Codec(vocabulary).encode, _rows(model), context, weights, routed)
 
 
-def _limits(weights: Mapping[str, Weight]) -> Limits:
-    """Those of the coarsest type. mlx-lm's GELU is not always of transformers' kind."""
-    packed = [each.values.bits for each in weights.values() if isinstance(each.values, Packed)]
-    if packed:
-        return limits_for(f"q{min(packed)}")
-    return limits_for(
-        "bf16" if any(each.encoding == "bf16" for each in weights.values()) else "f16"
+def _allowance(sources: Rederived, true: Tensor, weight: Weight) -> Tolerance:
+    allowed, values = loosened(tolerance(true, weight), sources.merging_error), weight.values
+    if isinstance(values, Packed) and values.scales.dtype == "F16" and (each := allowed.each):
+        # A small scale is subnormal, and its rounding is multiplied by the code.
+        return replace(allowed, each=lambda group: each(group) + 2**values.bits * F16_SMALLEST)
+    return allowed
+
+
+def _check_logits(
+    path: Path, sources: Rederived, model: MlxModel, weights: Mapping[str, Weight]
+) -> Finding:
+    """Plain rounding can ruin a small model. That is no fault, if all else is shown to be right."""
+    if not find_spec("mlx_lm"):
+        raise NotRun("mlx-lm is not installed. Install it with: pip install mlx-lm")
+    check = partial(check_behaviour, sources, _subject(sources.source, model))
+    bits = {n: each.values.bits for n, each in weights.items() if isinstance(each.values, Packed)}
+    # No finer than f16, because mlx-lm's GELU is not always of transformers' kind.
+    floats = "bf16" if any(each.encoding == "bf16" for each in weights.values()) else "f16"
+    limits = limits_for(f"q{min(bits.values())}" if bits else floats)
+    finding = check(limits, "mlx-lm", partial(_logits, path, {}))
+    if not (finding.faults and bits and bits.keys() <= model.parameters.keys()):
+        return finding
+    originals = {name: model.parameters[name].whole() for name in bits}
+    if check(limits_for(floats), "mlx-lm", partial(_logits, path, originals)).faults:
+        return finding
+    loss = (
+        f"{finding.faults[0]}. The source's values in place of the quantised matrices give the "
+        "source's logits, so the loss lies in those matrices. Use more bits for this model"
     )
+    return Finding([], finding.figures, [loss])
 
 
-def _logits(path: Path, prompts: Mapping[str, Prompt]) -> list[Array]:
+def _logits(
+    path: Path, originals: Mapping[str, Tensor], prompts: Mapping[str, Prompt]
+) -> list[Array]:
     """In float32, with the matrices widened by MLX: its quantised products are slow on a CPU."""
     import mlx.core as mx
-    import numpy as np
+    from mlx.utils import tree_unflatten
+    from mlx_lm.models.mla import MultiLinear
     from mlx_lm.utils import dequantize_model, load_model
 
     try:
@@ -193,6 +212,11 @@ def _logits(path: Path, prompts: Mapping[str, Prompt]) -> list[Array]:
         model.set_dtype(mx.float32)
         model = dequantize_model(model)
         model.set_dtype(mx.float32)  # MXFP4 widens to BF16
+        for name, tensor in originals.items():
+            if name.endswith((".embed_q.weight", ".unembed_out.weight")):  # still quantised
+                plain = name.removesuffix(".weight"), MultiLinear(1, 1, 1)
+                model.update_modules(tree_unflatten([plain]))
+            model.load_weights([(name, mx.array(tensor.load().astype(np.float32)))], strict=False)
         return [np.array(model(mx.array([prompt.ids]))[0]) for prompt in prompts.values()]
     except Exception as error:  # transformers has just run the source, so the output is at fault
         raise WeightmillError(f"mlx-lm cannot run it: {summary(error)}") from None
