@@ -47,7 +47,7 @@ def imported_libraries():
     ours = {"weightmill", *(path.stem for path in (ROOT / "scripts").glob("*.py"))}
     owners = packages_distributions()
     foreign = modules - ours - sys.stdlib_module_names
-    return {canonicalize_name(owners.get(module, [module])[0]) for module in foreign}
+    return {canonicalize_name(min(owners.get(module, [module]), key=len)) for module in foreign}
 
 
 def test_the_lock_file_pins_everything_that_is_needed():
@@ -65,13 +65,15 @@ def test_the_lock_file_names_no_host_path_or_local_build():
 
 
 def test_the_source_imports_the_declared_libraries_and_no_others():
-    declared = names([*PROJECT["dependencies"], *EXTRAS["verify"]])
+    declared = names([*PROJECT["dependencies"], *EXTRAS["verify"], *EXTRAS["mlx"]])
     # Snakemake's --report needs pygments, and does not ask for it.
     assert imported_libraries() | {"snakemake", "pygments"} == declared
 
 
 def test_users_get_no_major_version_that_has_not_been_tried():
-    for requirement in map(Requirement, [*PROJECT["dependencies"], *EXTRAS["verify"]]):
+    for requirement in map(
+        Requirement, [*PROJECT["dependencies"], *EXTRAS["verify"], *EXTRAS["mlx"]]
+    ):
         name = canonicalize_name(requirement.name)
         tried = NEWER_THAN_LOCKED.get(name, Version(locked()[name]).major)
         assert f"{tried + 1}.0" not in requirement.specifier, requirement

@@ -214,8 +214,11 @@ def test_quantised_weights(mill, altered, target, method, declared):
     ("kind", "target", "offered"),
     [
         *(("whisper", target, {WHISPER}) for target in (*DECODERS, "experts")),
-        *(("llama", target, set(DECODERS)) for target in (WHISPER, "experts", "merged")),
-        *(("qwen3_moe", target, {PAP, GGUF, "experts"}) for target in (GRAPH, NCNN, WHISPER)),
+        *(("llama", target, {*DECODERS, "mlx"}) for target in (WHISPER, "experts", "merged")),
+        *(
+            ("qwen3_moe", target, {PAP, GGUF, "experts", "mlx"})
+            for target in (GRAPH, NCNN, WHISPER)
+        ),
     ],
 )
 def test_a_target_that_makes_no_sense(mill, kind, target, offered):

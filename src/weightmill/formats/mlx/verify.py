@@ -178,7 +178,7 @@ def _check_logits(
 ) -> Finding:
     """Plain rounding can ruin a small model. That is no fault, if all else is shown to be right."""
     if not find_spec("mlx_lm"):
-        raise NotRun("mlx-lm is not installed. Install it with: pip install mlx-lm")
+        raise NotRun("mlx-lm is not installed. Install it with: pip install 'mlx[cpu]' mlx-lm")
     check = partial(check_behaviour, sources, _subject(sources.source, model))
     bits = {n: each.values.bits for n, each in weights.items() if isinstance(each.values, Packed)}
     # No finer than f16, because mlx-lm's GELU is not always of transformers' kind.
