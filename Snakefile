@@ -13,7 +13,7 @@ include: "rules/resources.smk"
 
 
 # A workflow that includes this one has its own first rule.
-if IS_MAIN or IS_MODULE:
+if MILL_IS_MAIN or MILL_IS_MODULE:
 
     rule all:
         input:
@@ -34,7 +34,7 @@ include: "rules/verify.smk"
 include: "rules/sheet.smk"
 
 
-if IS_MAIN:
+if MILL_IS_MAIN:
 
     report: "rules/report.rst"
 

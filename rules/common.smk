@@ -1,54 +1,65 @@
-# What ties the rules to weightmill.workflow: patterns and input functions.
+# What ties the rules to weightmill.workflow: patterns and input functions. An `include:` shares
+# these names with the user's own, hence the prefix on the common ones.
 
+import functools
 import gc
 import os
 import re
 import sys
-from functools import cache
 
 from snakemake.exceptions import IncompleteCheckpointException
 from snakemake.io import checkpoint_target
 
 from weightmill import targets as mill_targets
-from weightmill.workflow import closing, history, needs
+from weightmill.workflow import closing as mill_closing
+from weightmill.workflow import history as mill_history
+from weightmill.workflow import needs as mill_needs
 from weightmill.workflow.build import state_of
 from weightmill.workflow.opening import open_run
 from weightmill.workflow.run import Host
 
-IS_MODULE = __name__ is not None
-IS_MAIN = os.path.samefile(workflow.basedir, MILL_HOME)
+MILL_IS_MODULE = __name__ is not None
+MILL_IS_MAIN = os.path.samefile(workflow.basedir, MILL_HOME)
 
 
-@cache
+def may_make_a_source(candidate):
+    """An evaluation may write its results into the checkpoint's folder."""
+    read = [os.path.basename(path) for path in candidate.input if isinstance(path, str)]
+    return not any(name.removesuffix(".verify.json") in mill_targets.TARGETS for name in read)
+
+
+@functools.cache
 def mill_host():
     return Host(
         executes=not (is_looking_back() or workflow.dryrun or workflow.touch),
         looks_back=is_looking_back(),
-        is_imported=not IS_MAIN,
+        is_imported=not MILL_IS_MAIN,
         uses_conda=uses_conda(),
         forces=is_forced,
         is_made=lambda path: any(rule.is_producer(path) for rule in workflow.rules),
-        outputs=[str(path) for rule in workflow.rules for path in rule.output],
+        outputs=[
+            str(path) for rule in filter(may_make_a_source, workflow.rules) for path in rule.output
+        ],
         ancient=ancient,
     )
 
 
-with closing.refusing():
+with mill_closing.refusing():
     MILL = open_run(
         config,
         mill_host,
-        arguments=sys.argv[1:] if IS_MAIN else None,
+        arguments=sys.argv[1:] if MILL_IS_MAIN else None,
         configfiles=workflow.config_settings.configfiles,
         # A cluster job parses this again, and only reads the orders that it finds.
         is_job=not workflow.is_main_process,
         is_dry=workflow.output_settings.dryrun,
     )
-if IS_MAIN:
+if MILL_IS_MAIN:
     gc.freeze()  # Searching Snakemake's modules for garbage takes a fifth of a short run.
 
 MILL_FOLDER = "{folder," + MILL.folders + "}"
-STEPS = "{folder}{target}.steps"
-PLAN = f"{STEPS}/plan.json"
+MILL_STEPS = "{folder}{target}.steps"
+MILL_PLAN = f"{MILL_STEPS}/plan.json"
 
 
 def target_pattern(is_folder=None):
@@ -63,7 +74,7 @@ def in_steps(name):
 
 
 def step_log(name):
-    return f"{STEPS}/logs/{name}.log"
+    return f"{MILL_STEPS}/logs/{name}.log"
 
 
 def is_looking_back(dags=[]):
@@ -112,13 +123,13 @@ def asking(question):
     def answer(wildcards):
         if not workflow.is_main_process:
             return []
-        with closing.refusing():
+        with mill_closing.refusing():
             return question(wildcards)
 
     return answer
 
 
-def after(awaited, wildcards, pattern):
+def steps_after(awaited, wildcards, pattern):
     """Wait for a checkpoint, and return the folder of its target's steps."""
     try:
         awaited.get(folder=wildcards.folder, target=wildcards.target)
@@ -126,14 +137,16 @@ def after(awaited, wildcards, pattern):
         if "{" in wildcards.folder:  # which Snakemake would read as a wildcard
             incomplete.targetfile = checkpoint_target(pattern)
         raise
-    return STEPS.format(**wildcards)
+    return MILL_STEPS.format(**wildcards)
 
 
-def planned(wildcards):
-    return needs.plan_in(after(checkpoints.plan, wildcards, PLAN))
+def plan_of(wildcards):
+    if not hasattr(checkpoints, "plan"):
+        sys.exit("error: weightmill's rules need each other. Import them all, with use rule *.")
+    return mill_needs.plan_in(steps_after(checkpoints.plan, wildcards, MILL_PLAN))
 
 
-def held(wildcards):
+def held_inputs(wildcards):
     return MILL.standing(wildcards.folder, wildcards.target).held
 
 
@@ -150,7 +163,7 @@ def for_report(output):
     def labels(page):
         return {"page": os.path.basename(page).split(".")[0].replace("_", " ")}
 
-    pages = history.pages(output)
+    pages = mill_history.pages(output)
     return [ancient(report(page, category=name, labels=labels(page))) for page, name in pages]
 
 
@@ -159,7 +172,7 @@ def default_targets(wildcards):
     main = MILL.models.main
     paths = without_braces([main.folder + name for name in main.settings.targets])
     # Snakemake pastes a job's wildcards into the report's script. This rule has none.
-    built = history.published() if is_looking_back() else []
+    built = mill_history.published(main.folder) if is_looking_back() else []
     others = [path for path in built if path not in paths or "<" in path]
     return paths + sum(map(for_report, others), [])
 
@@ -172,44 +185,54 @@ def source_inputs(wildcards):
 
 
 @asking
-def hashed(wildcards):
+def hashed_source(wildcards):
     """Only a cluster checks, downloads and hashes in jobs of their own."""
     if workflow.local_exec:
         return []
-    checked = f"{STEPS}/check_source.json"
-    batches = needs.findings(after(checkpoints.check_source, wildcards, checked))["hashing"]
-    return [checked, *(f"{STEPS}/hash_tensors-{n}.json" for n in range(len(batches)))]
+    checked = f"{MILL_STEPS}/check_source.json"
+    batches = mill_needs.findings(steps_after(checkpoints.check_source, wildcards, checked))[
+        "hashing"
+    ]
+    return [checked, *(f"{MILL_STEPS}/hash_tensors-{n}.json" for n in range(len(batches)))]
 
 
 @asking
 def needed_steps(wildcards):
-    return [ancient(f"{STEPS}/{name}") for name in step_of(wildcards).needs]
+    return [ancient(f"{MILL_STEPS}/{name}") for name in step_of(wildcards).needs]
 
 
 @asking
 def listed_steps(wildcards):
-    steps = [step for step in planned(wildcards).steps if step.rule == wildcards.conversion]
+    steps = [step for step in plan_of(wildcards).steps if step.rule == wildcards.conversion]
     order = MILL.list_order(wildcards.folder, wildcards.target, wildcards.conversion)
-    return [PLAN, order, *held(wildcards), *(f"{STEPS}/{step.name}" for step in steps)]
+    return [
+        MILL_PLAN,
+        order,
+        *held_inputs(wildcards),
+        *(f"{MILL_STEPS}/{step.name}" for step in steps),
+    ]
 
 
 @asking
 def linked_steps(wildcards):
     order = MILL.link_order(wildcards.folder, wildcards.target)
-    paths = [PLAN, *(f"{STEPS}/{name}" for name in planned(wildcards).linked)]
-    return [order, *held(wildcards), *map(ancient, paths)]
+    paths = [MILL_PLAN, *(f"{MILL_STEPS}/{name}" for name in plan_of(wildcards).linked)]
+    return [order, *held_inputs(wildcards), *map(ancient, paths)]
 
 
 @asking
 def report_pages(wildcards):
+    if is_looking_back() and MILL.holds_foreign_files(wildcards.folder, wildcards.target):
+        # A missing input takes the job out of the DAG, where --delete-all-output would find it.
+        return ["{folder}{target} holds what weightmill did not write"]
     is_shown = is_looking_back() and "<" not in wildcards.folder
     return for_report(wildcards.folder + wildcards.target) if is_shown else []
 
 
 @asking
-def verified(wildcards):
+def verified_outputs(wildcards):
     paths = [f"{{folder}}{name}" for name in mill_targets.verified_with(wildcards.target)]
-    return [*paths, *held(wildcards), MILL.verdict(wildcards.folder, wildcards.target)[1]]
+    return [*paths, *held_inputs(wildcards), MILL.verdict(wildcards.folder, wildcards.target)[1]]
 
 
 @asking
@@ -218,7 +241,7 @@ def summary_target(wildcards):
 
 
 @asking
-def summarized(wildcards):
+def summarized_outputs(wildcards):
     return MILL.sheet(wildcards.folder)
 
 
@@ -230,4 +253,4 @@ def verification_environment(wildcards):
 
 def close_run(succeeded):
     if workflow.is_main_process:
-        closing.close(MILL, succeeded)
+        mill_closing.close(MILL, succeeded)

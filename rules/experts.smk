@@ -1,7 +1,7 @@
 rule pack_experts:
     """Quantise and pack the experts of one layer."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         files=directory(in_steps("pack_experts-{key}")),
         checksums=in_steps("pack_experts-{key}.sha256"),
@@ -11,7 +11,7 @@ rule pack_experts:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=files_mb,
         runtime=step_minutes,
     params:

@@ -1,7 +1,7 @@
 rule dequantize_fp8:
     """Widen one shard to BF16."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         files=directory(in_steps("dequantize_fp8-{key}")),
         checksums=in_steps("dequantize_fp8-{key}.sha256"),
@@ -11,7 +11,7 @@ rule dequantize_fp8:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=files_mb,
         runtime=step_minutes,
     params:

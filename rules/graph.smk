@@ -1,7 +1,7 @@
 rule emit_graph:
     """Write the ncnn graph, which needs no weight data."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         part=in_steps("emit_graph-{key}.part"),
         checksums=in_steps("emit_graph-{key}.part.xxh3"),
@@ -12,7 +12,7 @@ rule emit_graph:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=step_mb,
         runtime=step_minutes,
     params:

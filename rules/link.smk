@@ -10,7 +10,7 @@ rule list_steps:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=1,
         runtime=link_minutes,
     params:
@@ -22,7 +22,7 @@ rule list_steps:
 rule assemble_files:
     """Join a folder's files from parts that are already encoded."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
         parts=needed_steps,
     output:
         files=directory(in_steps("assemble_files-{key}")),
@@ -33,7 +33,7 @@ rule assemble_files:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=step_mb,
         runtime=step_minutes,
     params:
@@ -54,7 +54,7 @@ rule link_output:
         "../envs/weightmill.yaml"
     threads: 2
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=link_mb,
         runtime=link_minutes,
     params:

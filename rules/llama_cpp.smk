@@ -1,7 +1,7 @@
 rule quantize_gguf:
     """Have llama-quantize make a type that our kernels lack."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         part=in_steps("quantize_gguf-{key}.part"),
         checksums=in_steps("quantize_gguf-{key}.part.xxh3"),
@@ -11,7 +11,7 @@ rule quantize_gguf:
         "../envs/llama.cpp.yaml"
     threads: every_core
     resources:
-        mem_mb=needs.PROGRAM_MEM_MB,
+        mem_mb=mill_needs.PROGRAM_MEM_MB,
         disk_mb=model_mb,
         runtime=program_minutes,
     params:
@@ -23,7 +23,7 @@ rule quantize_gguf:
 rule compute_imatrix:
     """Have llama-imatrix measure the unquantised model on the calibration text."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         part=in_steps("compute_imatrix-{key}.part"),
         checksums=in_steps("compute_imatrix-{key}.part.xxh3"),
@@ -45,7 +45,7 @@ rule compute_imatrix:
 rule measure_reference:
     """Run the unquantised model on the evaluation text, once for all of a release's types."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         part=in_steps("measure_reference-{key}.part"),
         checksums=in_steps("measure_reference-{key}.part.xxh3"),
@@ -67,7 +67,7 @@ rule measure_reference:
 rule measure_quality:
     """Compare one of a release's models with that reference."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
         measured=needed_steps,
     output:
         figures=in_steps("measure_quality-{key}.json"),

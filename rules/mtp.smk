@@ -1,7 +1,7 @@
 rule merge_mtp:
     """Copy one shard of the quantised checkpoint, or write one of MTP layers."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         files=directory(in_steps("merge_mtp-{key}")),
         checksums=in_steps("merge_mtp-{key}.sha256"),
@@ -11,7 +11,7 @@ rule merge_mtp:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=files_mb,
         runtime=step_minutes,
     params:

@@ -2,7 +2,7 @@ checkpoint plan:
     """Check the source, download and hash its weights, and give each step its key."""
     input:
         local=source_inputs,
-        hashed=hashed,
+        hashed=hashed_source,
     output:
         plan=in_steps("plan.json"),
     log:
@@ -11,7 +11,7 @@ checkpoint plan:
         "../envs/weightmill.yaml"
     threads: plan_threads
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=1,
         runtime=source_minutes,
     params:
@@ -33,9 +33,9 @@ checkpoint check_source:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=1,
-        runtime=needs.START_MINUTES,
+        runtime=mill_needs.START_MINUTES,
     params:
         job=mill_job("check_source"),
     shell:
@@ -45,16 +45,16 @@ checkpoint check_source:
 rule hash_tensors:
     """On a cluster: digest each tensor in one batch of a large source's files."""
     input:
-        findings=f"{STEPS}/check_source.json",
+        findings=f"{MILL_STEPS}/check_source.json",
     output:
         digests=in_steps("hash_tensors-{batch,[0-9]+}.json"),
     log:
         step_log("hash_tensors-{batch}"),
     conda:
         "../envs/weightmill.yaml"
-    threads: needs.CLUSTER_THREADS
+    threads: mill_needs.CLUSTER_THREADS
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=1,
         runtime=hashing_minutes,
     params:

@@ -4,7 +4,7 @@
 rule publish_file:
     """Rename the finished file into place, with its checksum and provenance."""
     input:
-        linked=f"{STEPS}/linked",
+        linked=f"{MILL_STEPS}/linked",
         pages=report_pages,
     output:
         file=target_pattern(is_folder=False),
@@ -18,9 +18,9 @@ rule publish_file:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=1,
-        runtime=needs.START_MINUTES,
+        runtime=mill_needs.START_MINUTES,
     params:
         job=mill_job("publish"),
     shell:
@@ -30,7 +30,7 @@ rule publish_file:
 rule publish_folder:
     """Rename the finished folder into place, with its provenance."""
     input:
-        linked=f"{STEPS}/linked",
+        linked=f"{MILL_STEPS}/linked",
         pages=report_pages,
     output:
         folder=directory(target_pattern(is_folder=True)),
@@ -43,9 +43,9 @@ rule publish_folder:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=1,
-        runtime=needs.START_MINUTES,
+        runtime=mill_needs.START_MINUTES,
     params:
         job=mill_job("publish"),
     shell:

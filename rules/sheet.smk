@@ -8,7 +8,7 @@ rule sheet:
 rule summarize:
     """List the size, checksum and verdict of each row's targets."""
     input:
-        summarized,
+        summarized_outputs,
     output:
         table=f"{MILL_FOLDER}summary.tsv",
     log:
@@ -18,9 +18,9 @@ rule summarize:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=1,
-        runtime=needs.START_MINUTES,
+        runtime=mill_needs.START_MINUTES,
     params:
         job=mill_job("summarize"),
     shell:

@@ -1,7 +1,7 @@
 rule export_tokenizer:
     """Write the tokenizer as the format stores it."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         part=in_steps("export_tokenizer-{key}.part"),
         checksums=in_steps("export_tokenizer-{key}.part.xxh3"),
@@ -12,7 +12,7 @@ rule export_tokenizer:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=step_mb,
         runtime=step_minutes,
     params:

@@ -1,7 +1,7 @@
 rule verify_output:
     """Hold a published output to its source: every tensor, and what the model computes."""
     input:
-        verified,
+        verified_outputs,
     output:
         verdict=target_pattern() + ".verify.json",
     log:

@@ -1,7 +1,7 @@
 rule serialize_weights:
     """Encode a run of layers."""
     input:
-        plan=ancient(PLAN),
+        plan=ancient(MILL_PLAN),
     output:
         part=in_steps("serialize_weights-{key}.part"),
         checksums=in_steps("serialize_weights-{key}.part.xxh3"),
@@ -12,7 +12,7 @@ rule serialize_weights:
         "../envs/weightmill.yaml"
     threads: step_threads
     resources:
-        mem_mb=needs.JOB_MEM_MB,
+        mem_mb=mill_needs.JOB_MEM_MB,
         disk_mb=step_mb,
         runtime=step_minutes,
     params:

@@ -17,6 +17,8 @@ from weightmill.errors import WeightmillError
 from weightmill.store.link import sha256_of
 from weightmill.targets import SUMMARY
 
+Target = str | os.PathLike[str]
+
 
 @dataclass(frozen=True)
 class Output:
@@ -26,7 +28,7 @@ class Output:
 
 
 def build(
-    *targets: str | os.PathLike[str], cores: int | None = None, force: bool = False, **settings: Any
+    *targets: Target | list[Target], cores: int | None = None, force: bool = False, **settings: Any
 ) -> list[Output]:
     """Build the targets in the current folder, as `weightmill build` does, and describe each.
 
@@ -40,7 +42,8 @@ def build(
     main = Models(overlay(read_config(CONFIG), given)).main
     meanings = {"all": [main.folder + name for name in main.settings.targets]}
     meanings["sheet"] = [main.folder + SUMMARY]
-    names = [os.fspath(target) for target in targets] or ["all"]
+    listed = [each if isinstance(each, list) else [each] for each in targets]
+    names = [os.fspath(target) for some in listed for target in some] or ["all"]
     paths = [path for name in names for path in meanings.get(name, [name])]
     display = Display(has_bar=sys.stderr.isatty())
     with TemporaryDirectory() as folder:

@@ -30,9 +30,11 @@ use rule * from mill as mill_*
 INCLUDE = """
 config["weightmill"] = {"source": "checkpoints/final", "dtype": "q8"}
 include: weightmill.SNAKEFILE
+STEPS = PLAN = history = needs = 1000
 """
 FOLDER = 'directory("checkpoints/final")'
 FILES = 'expand("checkpoints/{{run}}/{name}", name=os.listdir("trained"))'
+FLAG = 'touch("checkpoints/{run}/done")'
 USERS = """
 import os
 import weightmill
@@ -49,7 +51,7 @@ IMPORT
 rule evaluate:
     input: "output/model.pap"
     output: "score.txt"
-    shell: "sha256sum <{input} >{output}"
+    shell: "sha256sum <{input} >{output} && ln -f {input} deployed"
 """
 
 
@@ -76,7 +78,9 @@ def retrain(folder):
 
 
 @pytest.mark.parametrize(
-    ("imported", "output"), [(MODULE, FOLDER), (INCLUDE, FILES)], ids=["module", "include"]
+    ("imported", "output"),
+    [(MODULE, FOLDER), (INCLUDE, FILES), (MODULE, FLAG)],
+    ids=["module", "include", "flag"],
 )
 def test_one_run_after_retraining_evaluates_the_new_model(tmp_path, imported, output):
     project(tmp_path, imported, output)

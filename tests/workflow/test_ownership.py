@@ -24,7 +24,7 @@ def test_a_users_own_folders_are_refused_even_when_forced(tmp_path):
             assert f"{name} is a folder that weightmill did not write" in result.text
             assert (tmp_path / name / "config.json").read_text() == "mine"
     result = snakemake(tmp_path, "bf16", "--delete-all-output", check=False, output_dir=".")
-    assert "did not write" in refusal(result) and (tmp_path / "bf16/config.json").exists()
+    assert "did not write" in result.text and (tmp_path / "bf16/config.json").exists()
 
 
 @pytest.mark.parametrize("target", ["model.gguf", "bf16"])
@@ -50,6 +50,7 @@ def test_an_added_file_does_not_make_a_folder_stale(tmp_path):
     snakemake(tmp_path, "output/bf16", source=FP8)
     (tmp_path / "output/bf16/README.md").write_text("mine")
     assert "Nothing to be done" in snakemake(tmp_path, "output/bf16", source=FP8).text
+    snakemake(tmp_path, "--delete-all-output", source=FP8, targets="bf16")
     assert "README.md" in refusal(snakemake(tmp_path, "output/bf16", "-f", check=False, source=FP8))
     assert (tmp_path / "output/bf16/README.md").read_text() == "mine"
 

@@ -122,3 +122,11 @@ def test_a_release_that_keeps_no_parts_is_built_and_reproduced(tmp_path):
     assert not list(tmp_path.rglob("*.part")) and not list(tmp_path.rglob("parts"))
     result = weightmill(tmp_path, "reproduce", "output/release.provenance.json", "--source", LLAMA)
     assert "Same bytes in each GGUF file" in result.text and "not measured" not in result.text
+
+
+def test_a_step_that_was_damaged_before_the_link_is_made_again(tmp_path):
+    snakemake(tmp_path, "output/bf16.steps/dequantize_fp8.sha256", source=FP8)
+    next(tmp_path.glob("output/bf16.steps/*/*.safetensors")).unlink()
+    snakemake(tmp_path, "output/bf16", source=FP8)
+    afresh = build(tmp_path / "afresh", "bf16", source=FP8)
+    assert assert_published(tmp_path / "output/bf16") == assert_published(afresh)

@@ -69,6 +69,8 @@ def main(arguments: Sequence[str]) -> int:
         display.say("error: interrupted. Run it again to go on: finished parts are kept.")
         return 128 + signal.SIGINT
     display.close()
+    if not (outcome.status or "n" in switches or DRY & set(words)):
+        results += [f"{word}: ready" for word in words if ".steps/" in word and "=" not in word]
     if not (display.said or outcome.errors):  # such as --report, which says its own few lines
         print(outcome.log, end="", file=sys.stderr)
     for line in (*results, *outcome.errors):

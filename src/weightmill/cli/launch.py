@@ -106,6 +106,8 @@ def _failure(log: str, status: int) -> str:
         r"No rule to produce (.*?)( \(if you use input functions.*)?$", log, re.M
     ):
         return f"error: {unknown_target(missing[1])}"
+    if "Target rules may not contain wildcards" in log:
+        return "error: A rule is run for a target. Name output/<target>.steps/<rule>.sha256."
     if full := re.search(r"No space left on device|Disk quota exceeded", log):
         return f"error: {full[0]} ({os.getcwd()}). Make room and run again."
     if own := re.findall(r"^(?:\S*: )?error: (.*)", log, re.M):

@@ -77,7 +77,7 @@ class Build:
 
     @contextmanager
     def locked(self, alone: bool) -> Iterator[None]:
-        """A job may outlive a killed run. The next run's plan, link and publish wait for it."""
+        """A job may outlive a killed run. The next run's plan and link wait for it."""
         with open(self.state / "lock", "a+") as file:
             fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             yield

@@ -3,19 +3,20 @@
 import os
 from pathlib import Path
 
+from weightmill.targets import TARGETS
 from weightmill.workflow.build import Build, beside, state_of
 from weightmill.workflow.verdict import FAILED, PASSED
 from weightmill.workflow_files import STATE
 
 
-def published() -> list[str]:
-    """Every output of this working folder that is still there."""
-    paths = []
-    for request in STATE.glob("*/*/request.order"):
-        output = Build(request.parent).request.shown
-        if os.path.exists(output) and os.path.exists(f"{output}.provenance.json"):
-            paths.append(output)
-    return sorted(paths)
+def published(folder: str) -> list[str]:
+    """Every output that this working folder built, or that stands in the output folder."""
+    paths = {Build(order.parent).request.shown for order in STATE.glob("*/*/request.order")}
+    for pattern in ("*.provenance.json", "*/*.provenance.json"):
+        found = (path.relative_to(folder or ".") for path in Path(folder).glob(pattern))
+        paths |= {f"{folder}{path}".removesuffix(".provenance.json") for path in found}
+    ours = {state_of(*os.path.split(path)): path for path in sorted(paths)}
+    return [path for path in ours.values() if os.path.basename(path) in TARGETS]
 
 
 def pages(shown: str) -> list[tuple[str, str]]:

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -42,8 +42,11 @@ class _Tee:
         return getattr(self.terminal, name)
 
 
-def run(step: Callable[[Job], object], alone: bool = True) -> None:
-    """The arguments are the build's state folder, the log, the threads and the output."""
+def run(step: Callable[[Job], object], alone: bool | None = True) -> None:
+    """The arguments are the build's state folder, the log, the threads and the output.
+
+    `alone` says whether the job holds the build's lock by itself. With None it takes none.
+    """
     signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))  # with no traceback
     state, log, threads, output = sys.argv[1:]
     job = Job(Build(Path(state)), Path(output), int(threads))
@@ -51,7 +54,7 @@ def run(step: Callable[[Job], object], alone: bool = True) -> None:
     try:
         with (
             open(log, "w", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
-            job.build.locked(alone),
+            nullcontext() if alone is None else job.build.locked(alone),
         ):
             sys.stderr = _Tee(terminal, file)
             orders.accept(job.build.state)

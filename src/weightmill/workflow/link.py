@@ -29,7 +29,7 @@ from weightmill.workflow.receipt import (
     receipt_of,
 )
 from weightmill.workflow.staleness import changed_inputs
-from weightmill.workflow.steps import files_of, join, seen_by
+from weightmill.workflow.steps import files_of, join, make_step, seen_by
 
 CLOCK_TICK_NS = 10**7  # by which a file's time may lag the clock
 
@@ -134,13 +134,17 @@ def _link_folder(
 
     for step in plan.steps:
         if step.is_folder:
-            if (made := files_of(build.steps / step.name, intact)) is None:
+            made = files_of(path := build.steps / step.name, intact)
+            if made is None and path.exists():  # Snakemake took the damaged folder for made.
+                make_step(build, step.name)
+                made = files_of(path, intact)
+            if made is None:
                 raise WeightmillError(
                     f"The files of {step.label} changed in {build.steps} during the build. "
                     "Run again."
                 )
             for name, sha256 in made.items():
-                place(name, build.steps / step.name / name, sha256)
+                place(name, path / name, sha256)
     if plan.target == "release":
         from weightmill.workflow.programs import release_documents
 

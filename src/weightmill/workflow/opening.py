@@ -25,7 +25,11 @@ def open_run(
 ) -> Run:
     """`arguments` are None when the command line, like the config file, is another workflow's."""
     if arguments is None:
-        models = Models(overlay(read_config(CONFIG, section_only=True), section(config)))
+        try:
+            models = Models(overlay(read_config(CONFIG, section_only=True), section(config)))
+        except WeightmillError as error:
+            hint = "\nIn a config that you share with weightmill, give it a weightmill: section."
+            raise WeightmillError(f"{error}{hint * ('not a setting' in str(error))}") from None
     else:
         models = Models({} if is_job else settings_of_run(config, arguments, configfiles))
     if arguments is not None and not is_job:

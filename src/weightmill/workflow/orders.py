@@ -46,4 +46,5 @@ def last_given(state: Path) -> int:
 def accept(state: Path) -> None:
     """Date the orders back, or Snakemake would fail the job for an output older than its input."""
     for path in state.glob(f"*{SUFFIX}"):
-        os.utime(path, (1, 1))
+        with suppress(PermissionError):  # another user's, so not one that this run gave
+            os.utime(path, (1, 1))

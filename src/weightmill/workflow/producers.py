@@ -23,12 +23,19 @@ def made_by_rules(path: str, is_made: Callable[[str], bool], outputs: Sequence[s
         for spelling in (name, f"./{name}", f"{name}/"):
             if is_plain(spelling) and Path(name).name not in ("", "..") and is_made(spelling):
                 return [spelling]
-    # Not every file that a pattern such as "{name}.json" would match.
-    endings = {os.path.basename(name) for name in outputs if "/" in name}
-    names = [name for name in endings if name in USUAL_FILES or name.endswith(".safetensors")]
+    names = {os.path.basename(name) for name in outputs if is_plain(os.path.basename(name))}
+    names |= set(os.listdir(path) if os.path.isdir(path) else ())
     inside = [f"{folder}/{name}" for folder in spellings for name in names]
     inside += [name for name in outputs if os.path.abspath(name).startswith(f"{spellings[1]}/")]
-    return sorted({name for name in inside if is_plain(name) and is_made(name)})
+    meant = {name for name in inside if any(_is_meant(name, pattern) for pattern in outputs)}
+    return sorted(name for name in meant if is_plain(name) and is_made(name))
+
+
+def _is_meant(path: str, pattern: str) -> bool:
+    """A pattern such as "{name}.json" matches a checkpoint's files only by accident."""
+    start, end = pattern.partition("{")[0], pattern.rpartition("}")[2]
+    is_specific = "/" in start or ("/" in end and os.path.basename(end) in USUAL_FILES)
+    return is_specific and path.startswith(start) and path.endswith(end)
 
 
 def is_plain(path: str) -> bool:

@@ -13,6 +13,7 @@ from weightmill.errors import WeightmillError
 from weightmill.store.atomic import remove, replacing, write_record
 from weightmill.store.checksums import parse_checksums
 from weightmill.store.signatures import signature
+from weightmill.targets import ENCODING_RULES
 from weightmill.workflow import receipt as receipts
 from weightmill.workflow.build import Build, beside
 from weightmill.workflow.plan import read_plan
@@ -42,6 +43,9 @@ def publish(build: Build) -> None:
 
 def _tidy_steps(build: Build) -> None:
     """The steps hold no second copy: a folder's become links to its files, and unkept parts go."""
+    if (build.steps / "unkept").exists() and not build.target.is_folder:
+        for rule in ENCODING_RULES:  # lists of parts that are gone
+            remove(build.steps / f"{rule}.sha256")
     remove(build.steps / "unkept")
     for step in read_plan(build.steps).steps:
         path = build.steps / step.name

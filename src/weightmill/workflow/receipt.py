@@ -1,10 +1,10 @@
 """What was published: enough to tell from `stat` that an output is as we left it."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from weightmill.store.atomic import read_record
+from weightmill.store.atomic import read_record, write_record
 from weightmill.store.checksums import SUMS, parse_checksums
 from weightmill.store.signatures import Signature, signature
 from weightmill.workflow.build import beside
@@ -57,3 +57,24 @@ def intact_files(output: Path) -> dict[str, str]:
         return {}
     listed = parse_checksums((output / SUMS).read_bytes()) | {SUMS: old.sha256}
     return {name: sha256 for name, sha256 in listed.items() if name not in changed}
+
+
+def renew(output: Path, most_bytes: int) -> bool:
+    """Hash files that were only linked or touched, and vouch for them again if they are sound."""
+    from weightmill.store.link import sha256_of  # which publishing, in a hurry, does without
+
+    path = receipt_of(output)
+    if (receipt := read_receipt(path)) is None or not (changed := changed_files(receipt, output)):
+        return False
+    now = {name: signature(output.parent / name) for name in receipt.names}
+    sums = {output.name: receipt.sha256}
+    if (output / SUMS).is_file() and sha256_of(output / SUMS) == receipt.sha256:
+        listed = parse_checksums((output / SUMS).read_bytes()) | {SUMS: receipt.sha256}
+        sums = {f"{output.name}/{name}": sha256 for name, sha256 in listed.items()}
+    sizes = [known[1] for name in changed if name in sums and (known := now[name])]
+    if len(sizes) < len(changed) or sum(sizes) > most_bytes:
+        return False
+    if any(sha256_of(output.parent / name) != sums[name] for name in changed):
+        return False
+    write_record(path, vars(replace(receipt, signatures=now)))
+    return True

@@ -22,7 +22,7 @@ from weightmill.workflow import fingerprint, locks, orders, staleness, summary
 from weightmill.workflow.build import Request, beside, lies_in, state_of
 from weightmill.workflow.ownership import check_ours
 from weightmill.workflow.producers import can_be_input, made_by_rules
-from weightmill.workflow.receipt import read_receipt, receipt_of
+from weightmill.workflow.receipt import read_receipt, receipt_of, renew
 from weightmill.workflow.verdict import PASSED, is_verified
 
 # Snakemake cannot take back its word that later rules must run. So up to this many touched bytes
@@ -41,7 +41,7 @@ class Host:
     uses_conda: bool
     forces: Callable[[str], bool]  # whether the file at a path is to be made again regardless
     is_made: Callable[[str], bool]  # whether any rule has the path as an output
-    outputs: Sequence[str]  # of all rules, with their wildcards
+    outputs: Sequence[str]  # with their wildcards, of all rules that read no target of ours
     ancient: Callable[[str], str]
 
 
@@ -49,6 +49,8 @@ class Host:
 class Standing:
     request: Request
     is_current: bool
+    is_planned_again: bool
+    waits_for: list[str]  # the roles of inputs that this run makes again
     inputs: list[str]  # of the plan
     held: list[str]  # those that rules make. Later jobs read them too, so a temp() one must stay
 
@@ -60,6 +62,7 @@ class _Inputs:
     plain: list[str] = field(default_factory=list)
     rebuilt: list[str] = field(default_factory=list)  # the roles that this run makes again
     absent: list[str] = field(default_factory=list)  # and those whose rule has left no file
+    is_others: bool = False  # whether a rule that is not ours makes one, and so may yet change it
 
 
 class Run:
@@ -83,18 +86,24 @@ class Run:
         return self.standings[state]
 
     def link_order(self, folder: str, target: str) -> str:
-        is_stale = not self.standing(folder, target).is_current
-        return self._order(state_of(folder, target) / "link", None, is_stale)
+        standing, path = self.standing(folder, target), state_of(folder, target) / "link"
+        if not (standing.is_current or standing.is_planned_again or path in self.orders):
+            self._announce(folder + target, "not finished yet")
+        return self._order(path, None, not standing.is_current)
+
+    def holds_foreign_files(self, folder: str, target: str) -> bool:
+        try:
+            check_ours(self.standing(folder, target).request)
+        except WeightmillError:
+            return True
+        return False
 
     def list_order(self, folder: str, target: str, rule: str) -> str:
         """`<rule>.sha256` is stale when a file that it lists has gone or changed."""
         sums = Path(f"{folder}{target}.steps/{rule}.sha256")
         made = signature(sums)
-        listed = (
-            [signature(sums.parent / name) for name in parse_checksums(sums.read_bytes())]
-            if made
-            else []
-        )
+        names = parse_checksums(sums.read_bytes()) if made else {}
+        listed = [signature(sums.parent / name) for name in names]
         is_stale = not (made and listed and all(now and now[3] <= made[3] for now in listed))
         return self._order(state_of(folder, target) / rule, None, is_stale)
 
@@ -152,7 +161,8 @@ class Run:
             }
             error = " ".join(errors)
             if not self.standings[state].is_current and shown not in made:
-                unbuilt[output] = error or STOPPED
+                waiting = [f"Its {role} was not built." for role in self.standings[state].waits_for]
+                unbuilt[output] = error or " ".join(waiting) or STOPPED
             elif self.verdicts.get(state, (False,))[0] and shown + PASSED not in made:
                 unverified[output] = ("failed", error) if error else ("not run", STOPPED)
         with suppress(OSError):
@@ -188,14 +198,16 @@ class Run:
         )
         output, seen = Path(request.path), staleness.read_seen(state)
         published = staleness.is_published(seen, output)
+        if not published and host.is_imported and host.executes:  # A later rule may link to it.
+            published = renew(output, MOST_BYTES_HASHED_EARLY) and staleness.is_published(
+                seen, output
+            )
         reasons = [f"the {role} is rebuilt" for role in inputs.rebuilt]
         # Whether an input that a rule made must be made again is for Snakemake to say.
         excused = [f"the {role} changed" for role in inputs.absent if published]
         reasons += [
             why for why in staleness.reasons(request, seen, published) if why not in excused
         ]
-        if host.looks_back:  # as --delete-all-output does
-            check_ours(request)
         if model.refusal:
             reasons = ["its settings are refused"]
         elif seen and published and host.is_imported and self._is_touched(request, seen, reasons):
@@ -203,17 +215,24 @@ class Run:
         is_current = published and not reasons
         if model.uses_example:
             self._say(f"{shown}: no source is set, so this is the embedded example")
-        if is_current and (receipt := read_receipt(receipt_of(output))):
+        if reasons:
+            self._announce(shown, "; ".join(reasons))
+        elif is_current and not inputs.is_others and (receipt := read_receipt(receipt_of(output))):
             self._say(f"{shown}: up to date, sha256 {receipt.sha256}", "current")
-        else:
-            verb = "building" if host.executes else "would be built"
-            self._say(f"{shown}: {verb} ({'; '.join(reasons) or 'not finished yet'})")
         if host.executes and not is_current:
             _check_writable(output, shown)
+        if host.executes and (inputs.is_others or not is_current):
             locks.lease(settings.cache_dir)
         order = self._order(state / "request", request.as_json(), bool(reasons))
         held = list(map(host.ancient, inputs.made))
-        return Standing(request, is_current, [order, *inputs.made, *inputs.plain], held)
+        return Standing(
+            request,
+            is_current,
+            bool(reasons),
+            inputs.rebuilt,
+            [order, *inputs.made, *inputs.plain],
+            held,
+        )
 
     def _is_touched(self, request: Request, seen: staleness.Seen, reasons: list[str]) -> bool:
         """Whether the only reason is inputs that have new timestamps and their old content."""
@@ -236,6 +255,7 @@ class Run:
                 continue
             matched = made_by_rules(value, host.is_made, host.outputs)
             made = [path for path in matched if not self._is_ours(path)]
+            found.is_others |= bool(made)
             for path in matched:
                 if path not in made and (upstream := self._upstream(path, value)):
                     made.append(upstream.request.shown)
@@ -280,6 +300,9 @@ class Run:
             given = str(orders.give(path, content, is_stale, self.host().executes))
             self.orders[path] = given if is_stale else self.host().ancient(given)
         return self.orders[path]
+
+    def _announce(self, shown: str, why: str) -> None:
+        self._say(f"{shown}: {'building' if self.host().executes else 'would be built'} ({why})")
 
     def _say(self, text: str, kind: events.Kind = "note") -> None:
         if not self.host().looks_back:
