@@ -1,4 +1,4 @@
-# llama-quantize makes K-quants, and llama-tokenize and llama-results verify a GGUF file.
+# For the types that llama-quantize makes, importance matrices, a release's quality, and verifying.
 channels:
   - conda-forge
 dependencies:

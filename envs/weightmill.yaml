@@ -1,5 +1,5 @@
-# What the conversion jobs import. The libraries come through pip because their versions are part
-# of cache keys, and so must be those of requirements.lock, which conda-forge trails.
+# What the conversion jobs import. The libraries come through pip at the versions of
+# requirements.lock, which conda-forge trails.
 channels:
   - conda-forge
 dependencies:

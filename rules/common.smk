@@ -57,7 +57,7 @@ with mill_closing.refusing():
 if MILL_IS_MAIN:
     gc.freeze()  # Searching Snakemake's modules for garbage takes a fifth of a short run.
 
-MILL_FOLDER = "{folder," + MILL.folders + "}"
+MILL_FOLDER = "{folder,%s}" % MILL.folders
 MILL_STEPS = "{folder}{target}.steps"
 MILL_PLAN = f"{MILL_STEPS}/plan.json"
 

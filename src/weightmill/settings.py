@@ -12,7 +12,7 @@ class Settings:
     source: str  # an absolute path, or a hub id
     cache_dir: str
     revision: str = "main"
-    dtype: str = "f16"  # f32, f16, bf16, q8, q4_0, or a type of llama-quantize such as q4_k_m
+    dtype: str = "f16"  # f32, f16, bf16, q8, q4_0, or a mix such as q4_k_m
     pap_version: str = "auto"  # auto, 1 or 2
     context_length: int | None = None  # lowers the context that the source declares
     gguf_pre_tokenizer: str | None = None  # llama.cpp's name, in place of the recognised one
