@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator
 from projects import NATIVE, PAP, assert_published, copy_of, native_sha256
 from support import ROOT, settings_for, snakemake
 
-from weightmill.configuration.models import as_typed
+from weightmill.configuration.models import Models, as_typed
 from weightmill.configuration.sheet import YIELDING_TARGETS
 from weightmill.configuration.values import WORKFLOW_SETTINGS, schema, validate
 from weightmill.errors import WeightmillError
@@ -140,3 +140,8 @@ def test_a_stored_config_and_sheet_with_a_byte_order_mark_and_crlf(tmp_path):
     snakemake(tmp_path, "all", "sheet")
     assert assert_published(tmp_path / PAP) == native_sha256("q8")
     assert assert_published(tmp_path / "output" / "wide" / "model.pap") == native_sha256("f32")
+
+
+def test_a_path_variable_in_the_output_folder_is_refused():
+    with pytest.raises(WeightmillError, match="output_dir holds <old>"):
+        Models({"output_dir": "runs/llama <old>"})

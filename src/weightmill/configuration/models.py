@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.configuration.files import SECTION, read_config, section
-from weightmill.configuration.sheet import Row, read_sheet
+from weightmill.configuration.sheet import PATH_VARIABLE, Row, read_sheet
 from weightmill.configuration.values import (
     CONFIG,
     MATRIX_SETTINGS,
@@ -104,6 +104,11 @@ class Models:
         is_near = not os.path.isabs(os.path.expanduser(places["output_dir"]))
         spelled = os.path.relpath(self.output_dir) if is_near else str(self.output_dir)
         folder = "" if spelled == "." else os.path.join(spelled, "")
+        if found := PATH_VARIABLE.search(folder):
+            raise WeightmillError(
+                f"output_dir holds {found[0]}, which Snakemake reads as a path variable. Choose "
+                "a folder without it."
+            )
         settings = resolve(self.given, Path.cwd())
         self.main = Model("", folder, settings, uses_example="source" not in self.given)
 

@@ -32,7 +32,8 @@ RESERVED = {
     *(name + ending for name in set(TARGETS) - YIELDING_TARGETS for ending in BESIDE_TARGETS),
     *(f"{name}.steps" for name in {*TARGETS, *YIELDING_TARGETS}),
 }
-READ_BY_SNAKEMAKE = re.compile(r"\{[^}]*\}?|<[a-z][a-z0-9_]*>")
+PATH_VARIABLE = re.compile(r"<[a-z][a-z0-9_]*>")
+READ_BY_SNAKEMAKE = re.compile(rf"\{{[^}}]*\}}?|{PATH_VARIABLE.pattern}")
 
 
 @dataclass(frozen=True)
