@@ -1,6 +1,7 @@
 """What a source says about its computation is carried, refused, or named in a warning."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -164,6 +165,17 @@ def test_unknown_keys_are_named(capsys):
     read({"model_type": "llama", "clip_qkv": 8.0, "rope_scaling": scaling, "unused": None})
     (warning,) = capsys.readouterr().err.splitlines()
     assert '"clip_qkv": 8.0, "rope_scaling.wobble": 3 for this family' in warning
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3", "qwen3_vl", "smolvlm"])
+def test_unknown_keys_outside_text_config_are_named(capsys, family):
+    from transformers import AutoConfig
+
+    config = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
+    read(config | {"hidden_size": config["text_config"]["hidden_size"]})
+    assert "does not know" not in capsys.readouterr().err
+    read(config | {"rope_scaling": YARN, "logit_scale": 0.5})
+    assert re.search(r'does not know "rope_scaling": .*"logit_scale": 0.5', capsys.readouterr().err)
 
 
 @pytest.mark.hub

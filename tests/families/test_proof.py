@@ -76,15 +76,14 @@ def test_q4_k_m_has_the_tensors_of_llama_quantize(source_of, name, tmp_path):
     assert [n for n in found if found[n].data.tobytes() != expected[n].data.tobytes()] == []
 
 
-@pytest.mark.parametrize("name", WHOLE)
-def test_a_lora_gives_what_peft_merges(source_of, name, tmp_path):
+def train(row, source, folder):
+    """Save an adapter and its merge by PEFT, and return their folders."""
     import peft
     import torch
     import transformers
 
-    row, source = ROWS[name], source_of(name)
-    if not row.lora:
-        pytest.skip("PEFT has no adapter for this layout")
+    if (source / "params.json").exists():  # PEFT trains on transformers' layout
+        source = source.with_name("twin")
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         base = getattr(transformers, row.auto).from_pretrained(source, dtype=torch.float32)
@@ -92,10 +91,17 @@ def test_a_lora_gives_what_peft_merges(source_of, name, tmp_path):
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += 0.05 * torch.randn_like(parameter)
-        model.save_pretrained(tmp_path / "adapter")
-        merged = shutil.copytree(source, tmp_path / "merged")
+        model.save_pretrained(folder / "adapter")
+        merged = shutil.copytree(source, folder / "merged")
         model.merge_and_unload().save_pretrained(merged)
-    ours = write_gguf(source, "adapted.gguf", adapter=tmp_path / "adapter", **row.settings)
+    return folder / "adapter", merged
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_lora_gives_what_peft_merges(source_of, name, tmp_path):
+    row, source = ROWS[name], source_of(name)
+    adapter, merged = train(row, source, tmp_path)
+    ours = write_gguf(source, "adapted.gguf", adapter=adapter, **row.settings)
     plain, found = tensors_of(write_gguf(source, **row.settings)), tensors_of(ours)
     expected = tensors_of(write_gguf(merged, **row.settings))
     assert found.keys() == expected.keys()

@@ -234,6 +234,35 @@ def test_mistrals_layout_gives_what_transformers_layout_gives(tmp_path, name):
         write_gguf(own)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [
+        ("mixtral", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+        ("ministral3", {"modules_to_save": ["lm_head", "k_proj"]}),
+    ],
+)
+def test_pefts_adapter_merges_into_mistrals_layout(tmp_path, name, lora):
+    import peft
+    import transformers
+
+    kind, config, params = LAYOUTS[name]
+    twin, adapter = tiny_model(kind, tmp_path / "twin", **config), tmp_path / "adapter"
+    model = transformers.AutoModelForCausalLM.from_pretrained(twin)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], **lora))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(adapter)
+    own = consolidate(twin, tmp_path / "own", **params)
+    ours, theirs = (write_gguf(s, f"{s.name}.gguf", adapter=adapter) for s in (own, twin))
+    assert ours.read_bytes() == theirs.read_bytes() != write_gguf(twin).read_bytes()
+    folders = [
+        build(tmp_path / f"of-{s.name}", "bf16", source=s, adapter=adapter) for s in (own, twin)
+    ]
+    assert len({write_gguf(folder).read_bytes() for folder in folders}) == 1
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",

@@ -217,6 +217,6 @@ ROWS = {
     "smolvlm": nested("smolvlm", {"text_config": SIZES, "vision_config": TOWER}),
     "idefics3": nested("idefics3", {"text_config": SIZES, "vision_config": TOWER}, variant=True),
     "mistral_consolidated": Row(
-        "mistral_consolidated", MISTRAL, make=consolidated, results=twins_logits, lora={}
+        "mistral_consolidated", MISTRAL, make=consolidated, results=twins_logits
     ),
 }

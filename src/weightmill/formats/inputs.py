@@ -1,13 +1,14 @@
 """The inputs of one model, opened when a format asks for them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightmill.errors import WeightmillError, warn
 from weightmill.settings import Settings
-from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
+from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards, is_consolidated
 from weightmill.sources.checkpoints.fp8 import AlreadyQuantized, quantization_holder, widen
 from weightmill.sources.checkpoints.names import ADAPTER_CONFIG, adapter_weights
 from weightmill.sources.checkpoints.open import open_checkpoint, with_file
@@ -37,6 +38,10 @@ class Sources:
                 f"{base.label} has {ADAPTER_CONFIG} and no adapter_model.safetensors, so that "
                 "adapter is not merged. If it should be, download or copy its weights too."
             )
+        if base.pap:
+            from weightmill.formats.pap.file import parse
+
+            self.opened["source"] = replace(base, header_digest=parse(base.pap).header_digest)
         return base if self.adapter is None or base.pap else adapted(base, self.adapter)
 
     def subset(self, wanted: Wanted) -> Checkpoint:
@@ -96,6 +101,10 @@ class Sources:
             ) from None
         if self.adapter is None:
             return tensors
+        if is_consolidated(checkpoint):
+            from weightmill.models.mistral_consolidated import with_adapter
+
+            return with_adapter(checkpoint, tensors, self.adapter)
         return merge(tensors, self.opened["source"].config, self.adapter)
 
     def decoder(self) -> "Decoder":

@@ -47,6 +47,8 @@ def describe_inputs(
     for role, checkpoint in opened.items():
         hub, small = checkpoint.hub, checkpoint.companions.items()
         files = {name: digest_of_file(path) for name, path in small}
+        if checkpoint.header_digest:
+            files["header"] = checkpoint.header_digest
         content = {"files": files, "tensors": tensors[role]}
         inputs[role] = {
             "kind": "hub" if hub else "example" if checkpoint.folder == EXAMPLE else "local",

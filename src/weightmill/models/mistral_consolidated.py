@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from weightmill.errors import Problems, warn
+from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.models.reading.fields import MOST_LAYERS, MOST_POSITIONS, Fields
 from weightmill.models.reading.wrapper import Tensors, Wrapper
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.names import PARAMS
+from weightmill.sources.lora.adapter import merge
+from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import permutation, take
 
 CONTEXT = 32768  # of the models whose params.json names none
@@ -107,19 +110,48 @@ def tensors(checkpoint: Checkpoint, found: Tensors) -> Tensors:
         warn(
             f"{PARAMS} of {checkpoint.label} has no rope_theta. The first Mistral's 10000 is used."
         )
-    head_dim, renamed = config(checkpoint)["head_dim"], {}
-    for name, tensor in found.items():
-        if name.startswith(VISION):
-            continue
-        is_rotated = name.endswith((".wq.weight", ".wk.weight")) and len(tensor.shape) == 2
-        if is_rotated and tensor.rows % head_dim == head_dim % 2 == 0:
-            # Mistral's rotary pairs are neighbours, and transformers' lie half a head apart.
-            pairs = (tensor.rows // head_dim, head_dim // 2, 2)
-            tensor = take(tensor, permutation(pairs, (0, 2, 1)))
-        for pattern, replacement in RENAMES:
-            name = re.sub(pattern, replacement, name)
-        renamed[name] = tensor
-    return renamed
+    head_dim = config(checkpoint)["head_dim"]
+    return {
+        _renamed(name): _paired(name, tensor, head_dim)
+        for name, tensor in found.items()
+        if not name.startswith(VISION)
+    }
+
+
+def with_adapter(checkpoint: Checkpoint, found: Tensors, adapter: Checkpoint) -> dict[str, Tensor]:
+    """Merge an adapter that was trained in transformers' layout, and keep Mistral's."""
+    values = config(checkpoint)
+    if any(re.search(r"\.(attention|feed_forward)\.w", name) for name in adapter.tensors):
+        return merge(found, values, adapter)  # It was trained in Mistral's.
+    head_dim, own = values["head_dim"], {_renamed(name): name for name in found}
+    theirs = {new: _paired(name, found[name], head_dim) for new, name in own.items()}
+    own.setdefault("lm_head.weight", "output.weight")  # which an adapter may untie
+    merged = dict(found)
+    for new, tensor in merge(theirs, values, adapter).items():
+        if tensor is not theirs.get(new):
+            name = own.get(new, new)
+            if name in found and tensor.shape != found[name].shape:
+                raise WeightmillError(
+                    f"{adapter.label} resizes the vocabulary, which {PARAMS} fixes. Use the model "
+                    "in transformers' layout as the source."
+                )
+            merged[name] = replace(_paired(name, tensor, head_dim, back=True), name=name)
+    return merged
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _paired(name: str, tensor: Tensor, head_dim: int, *, back: bool = False) -> Tensor:
+    """Mistral's rotary pairs are neighbours, and transformers' lie half a head apart."""
+    is_rotated = name.endswith((".wq.weight", ".wk.weight")) and len(tensor.shape) == 2
+    if not (is_rotated and tensor.rows % head_dim == head_dim % 2 == 0):
+        return tensor
+    pairs = (2, head_dim // 2) if back else (head_dim // 2, 2)
+    return take(tensor, permutation((tensor.rows // head_dim, *pairs), (0, 2, 1)))
 
 
 FAMILY = Wrapper("Mistral model in its own layout", config, tensors)

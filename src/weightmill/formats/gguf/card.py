@@ -13,9 +13,9 @@ from gguf import GGUFValue, GGUFWriter, Keys
 from weightmill.errors import warn
 from weightmill.formats.inputs import Sources
 from weightmill.sources.checkpoints.files import is_unicode, reading
+from weightmill.sources.checkpoints.names import CARD
 from weightmill.sources.hub.client import is_hub_id
 
-CARD = "README.md"
 MOST_FRONT_MATTER_BYTES = 2 << 20  # Cards with many benchmark results have a quarter of that.
 MOST_ITEMS, LONGEST_ITEM = 10_000, 2_000
 HUB = "https://huggingface.co"

@@ -4,11 +4,12 @@ import math
 import re
 import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 import numpy as np
+from blake3 import blake3
 from gguf import GGUFValue, GGUFValueType, Keys
 
 from weightmill.errors import Problems, WeightmillError, warn
@@ -55,9 +56,9 @@ class Matrix:
         tensors = {half.name: half for half in halves if isinstance(half, Stored)}
         path = self.path
         shards, sizes = {path.name: tuple(tensors)}, {path.name: path.stat().st_size}
-        return Checkpoint(
-            str(path), path.parent, {}, tensors, shards, {}, (path,), shard_sizes=sizes
-        )
+        rest = b"".join(piece for piece in matrix_layout(self) if isinstance(piece, bytes))
+        opened = Checkpoint(str(path), path.parent, {}, tensors, shards, {}, (path,))
+        return replace(opened, shard_sizes=sizes, header_digest=blake3(rest).hexdigest())
 
     @property
     def fields(self) -> dict[str, GGUFValue]:

@@ -2,13 +2,23 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from blake3 import blake3
 from gguf import GGUFValue, Keys
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.gguf.header import Header, TensorInfo, copied_fields, damaged, read_header
+from weightmill.formats.gguf.header import (
+    Header,
+    TensorInfo,
+    copied_fields,
+    damaged,
+    pack_fields,
+    pack_tensor,
+    read_header,
+)
 from weightmill.formats.gguf.mixes import is_quantisable
 from weightmill.formats.gguf.model import GgufModel, Placed
 from weightmill.formats.inputs import Sources
@@ -103,8 +113,9 @@ def open_gguf(sources: Sources) -> GgufModel:
     tensors = [
         _placed(file, info, architecture) for file, read in headers.items() for info in read.tensors
     ]
-    sources.opened["source"] = _checkpoint(path, headers, tensors)
-    return _model(architecture, headers, tensors)
+    model = _model(architecture, headers, tensors)
+    sources.opened["source"] = _checkpoint(path, headers, model)
+    return model
 
 
 def _model(architecture: str, headers: Mapping[Path, Header], tensors: list[Placed]) -> GgufModel:
@@ -161,9 +172,12 @@ def _placed(path: Path, info: TensorInfo, architecture: str) -> Placed:
     return Placed(info.name, info.shape, (_stored(values),), packed=encoding)
 
 
-def _checkpoint(path: Path, headers: Mapping[Path, Header], placed: Sequence[Placed]) -> Checkpoint:
-    tensors = {tensor.name: _stored(tensor.parts[0]) for tensor in placed}
+def _checkpoint(path: Path, headers: Mapping[Path, Header], model: GgufModel) -> Checkpoint:
+    tensors = {tensor.name: _stored(tensor.parts[0]) for tensor in model.tensors}
     shards = {file.name: tuple(i.name for i in read.tensors) for file, read in headers.items()}
     sizes = {file.name: file.stat().st_size for file in headers}
-    watched = tuple(headers)
-    return Checkpoint(str(path), path.parent, {}, tensors, shards, {}, watched, shard_sizes=sizes)
+    # Without what splitting changes, so that the pieces are the same source as the whole.
+    listed = (replace(info, offset=0) for read in headers.values() for info in read.tensors)
+    digest = blake3(pack_fields(model.fields) + b"".join(map(pack_tensor, listed))).hexdigest()
+    opened = Checkpoint(str(path), path.parent, {}, tensors, shards, {}, tuple(headers))
+    return replace(opened, shard_sizes=sizes, header_digest=digest)

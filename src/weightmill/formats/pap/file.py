@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from blake3 import blake3
+
 from weightmill.errors import WeightmillError
 from weightmill.formats.pap.header import (
     DTYPES,
@@ -22,6 +24,7 @@ from weightmill.formats.pap.tokenizer import damaged
 from weightmill.models.decoder.anatomy import MOST_EXPERTS_IN_ALL
 from weightmill.models.reading.fields import MOST_LAYERS
 from weightmill.sources.checkpoints.files import reading
+from weightmill.store.digests import digest_of
 from weightmill.tensors.kernels.q8 import BLOCK
 
 MOST_TENSORS = 4 * MOST_EXPERTS_IN_ALL
@@ -44,6 +47,13 @@ class PapFile:
     metadata: bytes  # this and the tokenizer are empty in version 1
     tokenizer: bytes
     places: tuple[Place, ...]
+
+    @property
+    def header_digest(self) -> str:
+        """Of all but the tensors' data."""
+        sections = (self.mask, self.vocabulary, self.metadata, self.tokenizer)
+        digests = [blake3(section).hexdigest() for section in sections]
+        return digest_of(tuple(self.header), list(map(tuple, self.places)), digests)
 
 
 class _Cursor:

@@ -7,8 +7,8 @@ import numpy as np
 from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.models.gguf.draft import Draft
 from weightmill.models.heads.pooling import RANK, add_pooling_type, module_config, require_only
-from weightmill.models.reading.task import is_qwen3_reranker
 from weightmill.sources.checkpoints.modules import modules_of
+from weightmill.sources.checkpoints.reranker import is_qwen3_reranker
 from weightmill.tensors.recipes.tensor import constant
 from weightmill.tensors.recipes.views import slice_rows, take
 

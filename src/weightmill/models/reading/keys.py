@@ -1,7 +1,8 @@
 """The keys of config.json that a family did not read: harmless, or named in a warning."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from weightmill.models.reading.fields import Fields, shown
 from weightmill.sources.checkpoints.mtp import COUNT_KEYS
@@ -47,10 +48,13 @@ _HARMLESS_WHEN_OFF = re.compile(
 )
 
 
-def note_unread(fields: Fields, harmless: Collection[str]) -> None:
+def note_unread(
+    fields: Fields, harmless: Collection[str], outer: Iterable[tuple[str, Any]] = ()
+) -> None:
+    """`outer` are the unread values of a config that holds these fields."""
     unread = [
         f"{shown(key)}: {shown(value)}"
-        for key, value in fields.unread()
+        for key, value in (*fields.unread(), *outer)
         if key not in (*harmless, *COUNT_KEYS)
         and not _HARMLESS.fullmatch(key)
         and (value or not _HARMLESS_WHEN_OFF.fullmatch(key))

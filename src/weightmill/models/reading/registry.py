@@ -18,7 +18,7 @@ from weightmill.models.reading.keys import note_unread
 from weightmill.models.reading.task import task_of
 from weightmill.models.reading.weights import Weights
 from weightmill.models.reading.wrapper import Wrapper
-from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -51,11 +51,8 @@ def load_family(model_type: str) -> Family[Any] | Wrapper:
 
 def family_of(checkpoint: Checkpoint) -> tuple[Family[Any], Mapping[str, Any], Wrapper | None]:
     """The family of the language model, its part of the config, and what wraps it."""
-    config = checkpoint.config
-    # Some repositories have a config.json beside weights that are in Mistral's layout alone.
-    has_its_names = not config or "tok_embeddings.weight" in checkpoint.tensors
-    is_consolidated = has_its_names and "params.json" in checkpoint.companions
-    outer = _named(checkpoint, {"model_type": CONSOLIDATED} if is_consolidated else config)
+    config = {"model_type": CONSOLIDATED} if is_consolidated(checkpoint) else checkpoint.config
+    outer = _named(checkpoint, config)
     if isinstance(outer, Family):
         return outer, config, None
     config = outer.config(checkpoint)
@@ -80,7 +77,7 @@ def _named(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Family[Any] | W
 
 def read_config(checkpoint: Checkpoint, context_length: int | None = None) -> Any:
     """The config in its family's own class."""
-    (family, values, _), problems = family_of(checkpoint), Problems()
+    (family, values, wrapper), problems = family_of(checkpoint), Problems()
     fields = Fields(values, f"config.json of {checkpoint.label}", problems, family.defaults)
     config = family.read_config(fields)
     if family.names and not fields.flag("is_causal", True):
@@ -94,7 +91,7 @@ def read_config(checkpoint: Checkpoint, context_length: int | None = None) -> An
             problems.add(f"{fields.where}: {contradiction}. Correct the file.")
         problems.raise_if_any()
         config = _without_idle_windows(config, max(config.max_seq_len, context_length or 0))
-    note_unread(fields, family.harmless)
+    note_unread(fields, family.harmless, wrapper.unread(checkpoint) if wrapper else ())
     for warning in dict.fromkeys(fields.warnings):
         warn(warning)
     return config

@@ -1,21 +1,14 @@
 """What a model is used for: generate, embed or rerank."""
 
-import re
 from typing import Any
 
 from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.family import Family
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import reading
 from weightmill.sources.checkpoints.modules import modules_of
-from weightmill.sources.checkpoints.open import with_file
+from weightmill.sources.checkpoints.reranker import is_qwen3_reranker
 
-CARD = "README.md"
-CARD_BYTES = 1 << 16  # the front matter and the title come first
-_RERANKER = r"qwen3-(vl-)?reranker"
-# A card's title or its base model. The cards of the embedding models mention the rerankers too.
-_IN_CARD = re.compile(rf"(?im)^(# +|base_model:\s*(- +)?(\S*/)?)[\"']?{_RERANKER}")
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
@@ -39,20 +32,6 @@ def task_of(family: Family[Any], checkpoint: Checkpoint, asked: str | None) -> s
         # A folder's name never changes the bytes.
         warn(f"{checkpoint.label} is converted to generate text. For a reranker, set task=rerank.")
     return task
-
-
-def is_qwen3_reranker(checkpoint: Checkpoint) -> bool:
-    """It is saved as a plain language model, so only its name or its card tells."""
-    if checkpoint.config.get("model_type") not in ("qwen3", "qwen3_vl"):
-        return False
-    names = (checkpoint.hub.repo if checkpoint.hub else "", checkpoint.config.get("_name_or_path"))
-    if any(re.search(_RERANKER, str(name), re.IGNORECASE) for name in names):
-        return True
-    card = with_file(checkpoint, CARD).companions.get(CARD) if CARD in checkpoint.listing else None
-    if card is None:
-        return False
-    with reading(card) as (file, _):
-        return _IN_CARD.search(file.read(CARD_BYTES).decode("utf-8-sig", "replace")) is not None
 
 
 def _detected(checkpoint: Checkpoint) -> tuple[str, str] | None:

@@ -1,6 +1,6 @@
 """A checkpoint that holds a model of another family: nested, or in a layout of its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,14 @@ TEXT_PREFIXES = (
     "model.text_model.",
     "text_model.",
 )
+# Of an outer config: what `nested` reads, and what shapes only the towers and their projectors.
+_OUTER_KEYS = (
+    *("text_config", "tie_word_embeddings", "is_causal", "vocab_size"),
+    *("vision_config", "audio_config", "perceiver_config", "vision_feature_layer"),
+    *("mm_tokens_per_image", "vision_soft_tokens_per_image", "image_seq_len", "scale_factor"),
+    *("projector_hidden_act", "multimodal_projector_bias", "spatial_merge_size"),
+    "use_reentrant_checkpointing",
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Wrapper:
     config: Callable[[Checkpoint], Mapping[str, Any]]  # the inner model's, with its model_type
     tensors: Callable[[Checkpoint, Tensors], Tensors]  # the inner model's, out of all
     prefixes: tuple[str, ...] = ()  # which its names may have, besides its family's
+    # The keys of the outer config, with their values, that neither model is known to take.
+    unread: Callable[[Checkpoint], Iterable[tuple[str, Any]]] = lambda _: ()
 
 
 def nested(
@@ -57,4 +67,11 @@ def nested(
             warn(f"The output is the text model of {checkpoint.label}, a {title}. {rest}")
         return kept
 
-    return Wrapper(title, config, tensors, TEXT_PREFIXES)
+    def unread(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+        text = config(checkpoint)
+        for key, value in checkpoint.config.items():
+            # Some programs repeat the text model's fields outside it.
+            if key not in _OUTER_KEYS and value not in (None, text.get(key)):
+                yield key, value
+
+    return Wrapper(title, config, tensors, TEXT_PREFIXES, unread)

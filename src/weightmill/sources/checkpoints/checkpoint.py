@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.errors import Problems, WeightmillError
+from weightmill.sources.checkpoints.names import PARAMS
 from weightmill.tensors.recipes.tensor import Tensor
 
 
@@ -35,6 +36,14 @@ class Checkpoint:
     listing: frozenset[str] = frozenset()  # the names of all files beside the weights
     # Files may be lacking because the hub was unreachable, so the next run must look again.
     provisional: bool = False
+    # Of a file that is its own config and tokenizer: the digest of all that is not its tensors.
+    header_digest: str | None = None
+
+
+def is_consolidated(checkpoint: Checkpoint) -> bool:
+    """Whether the weights are in Mistral's own layout, even beside a config.json."""
+    has_its_names = not checkpoint.config or "tok_embeddings.weight" in checkpoint.tensors
+    return has_its_names and PARAMS in checkpoint.companions
 
 
 class DamagedShards(WeightmillError):

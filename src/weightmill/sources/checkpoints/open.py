@@ -17,6 +17,7 @@ from weightmill.sources.checkpoints.files import read_json, reading
 from weightmill.sources.checkpoints.folder import list_below, list_folder, read_shards
 from weightmill.sources.checkpoints.index import assign, read_index
 from weightmill.sources.checkpoints.modules import module_files, read_modules
+from weightmill.sources.checkpoints.reranker import has_reranker_card, is_qwen3
 from weightmill.sources.checkpoints.shard import Headers
 from weightmill.sources.checkpoints.suggestions import similar_path
 from weightmill.sources.hub.cache import snapshot
@@ -53,8 +54,8 @@ def open_checkpoint(
     """
     with _collector_paused():
         if is_hub_id(source):
-            return _open_hub(source, revision, pins, wanted, as_base)
-        return _open_local(source, wanted, as_base)
+            return _with_deciding_card(_open_hub(source, revision, pins, wanted, as_base))
+        return _with_deciding_card(_open_local(source, wanted, as_base))
 
 
 def with_file(checkpoint: Checkpoint, name: str) -> Checkpoint:
@@ -70,6 +71,16 @@ def with_file(checkpoint: Checkpoint, name: str) -> Checkpoint:
         return replace(checkpoint, provisional=True)
     watched = checkpoint.watched if checkpoint.hub else (*checkpoint.watched, path)
     return replace(checkpoint, companions={**checkpoint.companions, name: path}, watched=watched)
+
+
+def _with_deciding_card(checkpoint: Checkpoint) -> Checkpoint:
+    """A card that makes a reranker of the model is recorded and copied, as its config is."""
+    if not is_qwen3(checkpoint) or known.CARD not in checkpoint.listing:
+        return checkpoint
+    carded = with_file(checkpoint, known.CARD)
+    # Any other card is only watched, in case an edit makes it such a one.
+    companions = carded.companions if has_reranker_card(carded) else checkpoint.companions
+    return replace(carded, companions=companions)
 
 
 def _open_hub(
@@ -118,8 +129,6 @@ def _open_local(source: str, wanted: Wanted | None, as_base: bool) -> Checkpoint
         weights = None if known.SPLIT_META in place.names else _find_weights(place, as_base)
     checkpoint = _read(place, weights, wanted)
     looked_at = [*checkpoint.companions.values(), *(folder / name for name in checkpoint.shards)]
-    # The card may decide what a model is for, as with a reranker.
-    looked_at += [folder / known.CARD] if known.CARD in place.names else []
     folders = sorted({folder, *(path.parent for path in looked_at)})
     return replace(checkpoint, watched=(*folders, *looked_at))
 

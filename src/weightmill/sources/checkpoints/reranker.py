@@ -1,0 +1,29 @@
+"""Qwen3-Reranker is saved as a plain language model, so only its name or its card tells."""
+
+import re
+
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import reading
+from weightmill.sources.checkpoints.names import CARD
+
+CARD_BYTES = 1 << 16  # the front matter and the title come first
+_NAME = r"qwen3-(vl-)?reranker"
+# A card's title or its base model. The cards of the embedding models mention the rerankers too.
+_IN_CARD = re.compile(rf"(?im)^(# +|base_model:\s*(- +)?(\S*/)?)[\"']?{_NAME}")
+
+
+def is_qwen3(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("model_type") in ("qwen3", "qwen3_vl")
+
+
+def has_reranker_card(checkpoint: Checkpoint) -> bool:
+    if CARD not in checkpoint.companions:
+        return False
+    with reading(checkpoint.companions[CARD]) as (file, _):
+        return _IN_CARD.search(file.read(CARD_BYTES).decode("utf-8-sig", "replace")) is not None
+
+
+def is_qwen3_reranker(checkpoint: Checkpoint) -> bool:
+    names = (checkpoint.hub.repo if checkpoint.hub else "", checkpoint.config.get("_name_or_path"))
+    is_named = any(re.search(_NAME, str(name), re.IGNORECASE) for name in names)
+    return is_qwen3(checkpoint) and (is_named or has_reranker_card(checkpoint))
