@@ -13,11 +13,12 @@ import pytest
 from checkpoint_forms import opened
 from family_rows import all_rows
 from gguf_files import tensors_of, write_gguf
-from models import FAMILIES
+from models import FAMILIES, TEXT
 from planting import failed, judge, statuses
 from safetensors.torch import load_file, save_file
 from support import build, require
 
+from weightmill.cli.main import main
 from weightmill.comparison.changes import compare
 from weightmill.comparison.summary import summarise
 from weightmill.errors import WeightmillError
@@ -186,3 +187,17 @@ def test_verification_passes(source_of, name, tmp_path):
     document = judge(tmp_path, "model.gguf", **settings)
     assert not failed(document), document
     assert "not run" not in statuses(document).values(), document
+
+
+@pytest.mark.parametrize(
+    "name", ["bert reranker", "qwen3 reranker", "t5", "smolvlm", "mistral_consolidated", "gpt_oss"]
+)
+def test_the_release_of_a_lora_passes_the_verify_command(source_of, name, tmp_path, capsys):
+    require("llama-perplexity")
+    source, text = source_of(name), tmp_path / "held-out.txt"
+    text.write_text(TEXT * 2)
+    adapter, _ = train(ROWS[name], source, tmp_path)
+    given = {"source": source, "adapter": adapter, "quants": "q4_k_m", "evaluation": text}
+    release = build(tmp_path, "release", **given, **ROWS[name].settings)
+    assert main(["verify", str(release), f"--source={source}", f"--adapter={adapter}"]) == 0
+    assert "passed every check" in capsys.readouterr().out

@@ -15,7 +15,7 @@ from support import build, settings_for, snakemake
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.inputs import Sources
-from weightmill.sources.checkpoints.modules import module_weights, modules_of
+from weightmill.sources.checkpoints.modules import modules_of
 
 
 @pytest.fixture
@@ -151,8 +151,6 @@ def test_sentence_transformers_files_are_copied(mill, hub, sentence, tmp_path, o
     sources = Sources(settings_for(tmp_path, source=source))
     modules = modules_of(sources.source)
     assert {module.folder: module.kind for module in modules} == MODULES
-    weights = module_weights(sources.source, modules[2])
-    assert (weights["linear.weight"].load() == DENSE["linear.weight"].numpy()).all()
     assert "README.md" not in sources.opened["source"].companions
     assert sources.file("README.md").read_text() == (sentence / "README.md").read_text()
     assert "README.md" in sources.opened["source"].companions

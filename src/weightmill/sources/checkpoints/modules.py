@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from weightmill.errors import WeightmillError
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import read_any_json, reading
+from weightmill.sources.checkpoints.files import read_any_json
 from weightmill.sources.checkpoints.names import MODULES, is_inside
-from weightmill.sources.checkpoints.shard import read_shard
-from weightmill.tensors.recipes.tensor import Tensor
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 
@@ -48,15 +46,3 @@ def module_files(names: Collection[str]) -> list[str]:
 def modules_of(checkpoint: Checkpoint) -> list[Module]:
     """Empty unless sentence-transformers saved the checkpoint."""
     return read_modules(checkpoint.companions[MODULES]) if MODULES in checkpoint.companions else []
-
-
-def module_weights(checkpoint: Checkpoint, module: Module) -> dict[str, Tensor]:
-    """The tensors of a module that has its own, such as `linear.weight` of a Dense."""
-    for name in (_SAFETENSORS, _PICKLE):
-        if path := checkpoint.companions.get(f"{module.folder}/{name}"):
-            with reading(path) as (file, size):
-                return dict(read_shard(file, size, str(path), str(path)).tensors)
-    raise WeightmillError(
-        f"{MODULES} of {checkpoint.label} lists a {module.kind} module, and {module.folder}/"
-        f"{_SAFETENSORS} is missing. Download or copy the whole folder again."
-    )
