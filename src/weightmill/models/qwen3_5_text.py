@@ -41,12 +41,7 @@ def place(config: Config, file: Draft) -> None:
     )
     delta_net.add_config(file, config, mtp_layers=int(has_mtp))
     file.writer.add_rope_dimension_sections([*_sections(config), 0])
-    file.ends("embed_tokens", "lm_head", config.vocab_size, d, tied=config.tied)
-    for number, is_linear in enumerate(config.linear):
-        layer = file.within(f"blk.{number}.", f"layers.{number}.")
-        if is_linear:
-            _place_linear_attention(layer.within("", "linear_attn."), config)
-        delta_net.place_layer(layer, config, attends=not is_linear)
+    delta_net.place_stack(file, config, _place_linear_attention)
     if has_mtp:
         mtp = file.within(f"blk.{config.n_layer}.", "mtp.")
         delta_net.place_layer(mtp.within("", "layers.0."), config, attends=True)

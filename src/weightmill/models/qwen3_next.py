@@ -36,12 +36,7 @@ def place(config: Config, file: Draft) -> None:
     if not experts.renormalise and experts.top_k < experts.count:
         file.refuse("norm_topk_prob=false (it always scales the chosen experts to sum to 1)")
     delta_net.add_config(file, config)
-    file.ends("embed_tokens", "lm_head", config.vocab_size, d, tied=config.tied)
-    for number, is_linear in enumerate(config.linear):
-        layer = file.within(f"blk.{number}.", f"layers.{number}.")
-        if is_linear:
-            _place_linear_attention(layer.within("", "linear_attn."), config)
-        delta_net.place_layer(layer, config, attends=not is_linear)
+    delta_net.place_stack(file, config, _place_linear_attention)
     file.copy("output_norm", "norm", d, step=add_one)
 
 

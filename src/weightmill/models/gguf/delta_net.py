@@ -1,5 +1,6 @@
 """What Qwen3-Next and Qwen3.5 share: gated delta layers, with gated attention in every n-th."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -105,6 +106,16 @@ def place_recurrence(block: Draft, config: Config, heads: Array) -> None:
     block.copy("ssm_norm", "norm", config.d_state)  # the one norm that does not add 1
     by_columns = partial(take_cols, order=values)
     block.copy("ssm_out", "out_proj", config.d_model, len(values), step=by_columns)
+
+
+def place_stack(file: Draft, config: Config, place_linear: Callable[[Draft, Config], None]) -> None:
+    """The two ends and every layer. The families save a delta layer's projections differently."""
+    file.ends("embed_tokens", "lm_head", config.vocab_size, config.d_model, tied=config.tied)
+    for number, is_linear in enumerate(config.linear):
+        layer = file.within(f"blk.{number}.", f"layers.{number}.")
+        if is_linear:
+            place_linear(layer.within("", "linear_attn."), config)
+        place_layer(layer, config, attends=not is_linear)
 
 
 def place_layer(layer: Draft, config: Config, *, attends: bool) -> None:
