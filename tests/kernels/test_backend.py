@@ -27,7 +27,7 @@ def checkout(tmp_path):
     """The kernels alone, with setup.py and whatever extension is built here."""
     package = tmp_path / "src/weightmill"
     shutil.copytree(Path(backend.__file__).parent, package / "tensors/kernels")
-    for name in ("__init__.py", "dtypes.py"):
+    for name in ("__init__.py", "dtypes.py", "errors.py", "workflow_files.py"):
         shutil.copy(ROOT / "src/weightmill" / name, package)
     for name in ("setup.py", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)

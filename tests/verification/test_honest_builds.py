@@ -206,11 +206,11 @@ def test_whisper_tiny_in_whisper_cpp(tmp_path):
     settings = {"source": "openai/whisper-tiny", "dtype": "q8"}
     assert_complete(verified(tmp_path, "ggml-model.bin", **settings))
 
-    def silence_the_filters(content):  # they are no tensor, so only the runtime can tell
+    def silence_the_filters(content):  # they are no tensor
         content[56 : 56 + 4 * 80 * 201] = bytes(4 * 80 * 201)
 
     edit_bytes(tmp_path / "output/ggml-model.bin", silence_the_filters)
-    assert failed(judge(tmp_path, "ggml-model.bin", **settings)) == {"transcript"}
+    assert failed(judge(tmp_path, "ggml-model.bin", **settings)) == {"configuration", "transcript"}
 
 
 @pytest.mark.hub
