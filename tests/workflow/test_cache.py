@@ -44,7 +44,7 @@ def test_a_file_large_enough_to_be_reserved_has_its_own_bytes_and_no_more(tmp_pa
     source.write_bytes(random.Random(0).randbytes(1_000_003) * 75)
     segments = [b"head", Span(str(source), 1, 75_000_000), b"tail"]
     expected = b"head" + source.read_bytes()[1:75_000_001] + b"tail"
-    linker = Linker({}.__getitem__, Progress("", len(expected)), has_spare_core=True)
+    linker = Linker({}.__getitem__, Progress("", len(expected)))
     assert linker.link(tmp_path / "out", segments, used) == hashlib.sha256(expected).hexdigest()
     assert sha256(tmp_path / "out") == hashlib.sha256(expected).hexdigest()
 

@@ -29,12 +29,16 @@ def files_digest(names: Iterable[str]) -> str:
 
 def imports(source: bytes) -> Iterator[str]:
     """Every dotted name that an import statement may mean as a module."""
-    for node in ast.walk(ast.parse(source)):
+    pending: list[ast.AST] = [ast.parse(source)]
+    while pending:
+        node = pending.pop()
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
             yield node.module
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        # Not ast.walk: no expression holds an import, and they are most of the nodes.
+        pending += [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr)]
 
 
 @cache

@@ -1,12 +1,13 @@
-"""The link: segments become a file, which is checked and hashed in the same pass."""
+"""The link: segments become a file, which a second thread reads back, checks and hashes."""
 
 import hashlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
 from xxhash import xxh3_64
 
@@ -14,10 +15,10 @@ from weightmill.progress import Progress
 from weightmill.store.blueprint import Cached, Segment, Span, length
 from weightmill.store.parts import Entry
 from weightmill.store.signatures import changed_during_build
-from weightmill.store.space import Room, reflink
+from weightmill.store.space import Room, copy_range
 
-BUFFER_BYTES = 1 << 20
-BUFFERS = 8
+WINDOW_BYTES = 1 << 20
+MOST_WINDOWS_AHEAD = 64
 
 
 class DamagedPart(Exception):
@@ -25,117 +26,114 @@ class DamagedPart(Exception):
         self.number = number
 
 
-class Linker:
-    """Writes files. SHA-256 has a thread of its own, which helps the writer when it is ahead."""
+class _Piece(NamedTuple):
+    """What one window holds of a cached segment."""
 
-    def __init__(
-        self, entries: Callable[[int], Entry], progress: Progress, has_spare_core: bool = False
-    ) -> None:
-        self.entries, self.progress, self.has_spare_core = entries, progress, has_spare_core
-        self.hashing = ThreadPoolExecutor(1)
-        self.free = [memoryview(bytearray(BUFFER_BYTES)) for _ in range(BUFFERS)]
-        self.busy: deque[tuple[Future[None], memoryview]] = deque()
+    start: int
+    end: int
+    part: int
+    checksum: int | None  # the segment's, if it ends here
+
+
+class _Checker:
+    """Reads the file as it was written, so that what it vouches for is the output itself."""
+
+    def __init__(self, descriptor: int, buffer: memoryview, progress: Progress) -> None:
+        self.descriptor, self.buffer, self.progress = descriptor, buffer, progress
+        self.whole, self.segment = hashlib.sha256(), xxh3_64()
+
+    def check(self, offset: int, count: int, pieces: Sequence[_Piece]) -> None:
+        window, filled = self.buffer[:count], 0
+        while filled < count:
+            if not (more := os.preadv(self.descriptor, [window[filled:]], offset + filled)):
+                raise changed_during_build("The new output")
+            filled += more
+        self.whole.update(window)
+        for piece in pieces:
+            self.segment.update(window[piece.start : piece.end])
+            if piece.checksum is not None:
+                if self.segment.intdigest() != piece.checksum:
+                    raise DamagedPart(piece.part)
+                self.segment.reset()
+        self.progress.advance(count)
+
+
+class Linker:
+    def __init__(self, entries: Callable[[int], Entry], progress: Progress) -> None:
+        self.entries, self.progress = entries, progress
+        self.buffer = memoryview(bytearray(WINDOW_BYTES))
 
     def link(
-        self,
-        path: Path,
-        segments: Sequence[Segment],
-        used: Callable[[int], None] | None = None,
+        self, path: Path, segments: Sequence[Segment], used: Callable[[int], None] | None = None
     ) -> str:
-        """Returns the file's SHA-256. `used` frees the segment at a position, once it is read."""
-        hasher = hashlib.sha256()
-        with open(path, "w+b", buffering=1 << 16) as file:
-            cloned = _clone(segments, file)
+        """Returns the file's SHA-256. `used` frees the segment at a position, once it is copied."""
+        with open(path, "w+b", buffering=0) as file, ThreadPoolExecutor(1) as thread:
+            checker = _Checker(file.fileno(), self.buffer, self.progress)
             room = Room(file, sum(map(length, segments)), gradually=used is not None)
-            for buffer, filled in self._buffers(segments, used):
-                is_hasher_idle = not self.busy or self.busy[-1][0].done()
-                self.busy.append((self.hashing.submit(hasher.update, buffer[:filled]), buffer))
-                if not cloned:
-                    room.advance(filled)
-                    if self.has_spare_core and is_hasher_idle:
-                        self.hashing.submit(room.fetch_pages)
-                    file.write(buffer[:filled])
-                self.progress.advance(filled)
-            while self.busy:
-                self.free.append(self._oldest())
-        return hasher.hexdigest()
+            checks: deque[Future[None]] = deque()
+            pieces: list[_Piece] = []
+            start = filled = 0  # of the window
+            for position, segment in enumerate(segments):
+                with ExitStack() as stack:
+                    copy, done, size = (
+                        self._copier(segment, file.fileno(), stack),
+                        0,
+                        length(segment),
+                    )
+                    while done < size:
+                        room.advance(count := min(size - done, WINDOW_BYTES - filled))
+                        copy(done, start + filled, count)
+                        done, filled = done + count, filled + count
+                        if isinstance(segment, Cached):
+                            checksums = self.entries(segment.part).checksums
+                            last = checksums[segment.section] if done == size else None
+                            pieces.append(_Piece(filled - count, filled, segment.part, last))
+                        if filled == WINDOW_BYTES:
+                            checks.append(thread.submit(checker.check, start, filled, pieces))
+                            start, filled, pieces = start + filled, 0, []
+                            if len(checks) > MOST_WINDOWS_AHEAD:
+                                checks.popleft().result()
+                if used:
+                    used(position)
+            for check in checks:
+                check.result()
+            checker.check(start, filled, pieces)
+        return checker.whole.hexdigest()
 
-    def _oldest(self) -> memoryview:
-        hashed, buffer = self.busy.popleft()
-        hashed.result()
-        return buffer
-
-    def _buffers(
-        self, segments: Sequence[Segment], used: Callable[[int], None] | None
-    ) -> Iterator[tuple[memoryview, int]]:
-        """The file's bytes in full buffers, so that small segments cost no write of their own."""
-        buffer, filled = self.free.pop(), 0
-        for position, segment in enumerate(segments):
-            with _Reader(segment, self.entries) as reader:
-                while reader.left:
-                    filled += reader.read_into(buffer[filled:])
-                    if filled == BUFFER_BYTES:
-                        yield buffer, filled
-                        buffer, filled = self.free.pop() if self.free else self._oldest(), 0
-            if used:
-                used(position)
-        yield buffer, filled
-
-
-class _Reader:
-    """Reads one segment, and holds a cached one to its checksum."""
-
-    def __init__(self, segment: Segment, entries: Callable[[int], Entry]) -> None:
-        self.segment, self.hasher = segment, xxh3_64()
-        self.descriptor, self.offset = -1, 0
+    def _copier(
+        self, segment: Segment, output: int, stack: ExitStack
+    ) -> Callable[[int, int, int], None]:
+        """A function that copies so many bytes, from a place in the segment to one in the file."""
         if isinstance(segment, bytes):
-            self.left = len(segment)
-            return
-        self.left = segment.nbytes
+
+            def write(start: int, place: int, count: int) -> None:
+                data = memoryview(segment)[start : start + count]
+                while data:
+                    written = os.pwrite(output, data, place)
+                    data, place = data[written:], place + written
+
+            return write
+        path: str | Path
         if isinstance(segment, Span):
-            self.descriptor, self.offset = os.open(segment.path, os.O_RDONLY), segment.offset
-            return
-        entry = entries(segment.part)
-        self.offset = entry.offsets[segment.section]
-        self.checksum = entry.checksums[segment.section]
-        try:
-            self.descriptor = os.open(entry.path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise DamagedPart(segment.part) from None
-
-    def read_into(self, buffer: memoryview) -> int:
-        segment, buffer = self.segment, buffer[: self.left]
-        if isinstance(segment, bytes):
-            count = len(buffer)
-            buffer[:] = segment[self.offset : self.offset + count]
+            path, offset = segment.path, segment.offset
         else:
-            count = os.preadv(self.descriptor, [buffer], self.offset)
-        self.offset += count
-        self.left -= count
-        if isinstance(segment, Cached):
-            self.hasher.update(buffer[:count])
-            if count == 0 or (self.left == 0 and self.hasher.intdigest() != self.checksum):
-                raise DamagedPart(segment.part)
-        elif isinstance(segment, Span) and count == 0:
-            raise changed_during_build(segment.path)
-        return count
+            entry = self.entries(segment.part)
+            path, offset = entry.path, entry.offsets[segment.section]
 
-    def __enter__(self) -> "_Reader":
-        return self
+        def fault() -> Exception:
+            is_span = isinstance(segment, Span)
+            return changed_during_build(path) if is_span else DamagedPart(int(segment[0]))
 
-    def __exit__(self, *_: object) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
+        try:
+            stack.callback(os.close, source := os.open(path, os.O_RDONLY))
+        except FileNotFoundError:
+            raise fault() from None
 
+        def copy(start: int, place: int, count: int) -> None:
+            if not copy_range(source, offset + start, output, place, count):
+                raise fault()
 
-def _clone(segments: Sequence[Segment], file: BinaryIO) -> bool:
-    """Reflink a file that is a whole source file, where the file system can."""
-    span = segments[0] if len(segments) == 1 else None
-    return (
-        isinstance(span, Span)
-        and (span.offset, span.nbytes) == (0, os.path.getsize(span.path))
-        and reflink(span.path, file)
-    )
+        return copy
 
 
 def sha256_of(path: Path) -> str:

@@ -1,14 +1,12 @@
-"""What Linux's file systems can do to make a large write cheaper. Elsewhere these do nothing."""
+"""What Linux's file systems can do to make a large write cheaper."""
 
-import fcntl
 import os
 import sys
+from contextlib import suppress
 from typing import BinaryIO
 
-FICLONE = 0x40049409  # linux/fs.h
 SMALLEST_RESERVATION_BYTES = 8 << 20
 GRADUAL_RESERVATION_BYTES = 64 << 20
-FETCH_BYTES = 2 << 20
 
 
 def reserve(file: BinaryIO, offset: int, nbytes: int) -> None:
@@ -28,10 +26,7 @@ class Room:
     def __init__(self, file: BinaryIO, size: int, gradually: bool) -> None:
         """At once is faster: a later reservation may wait for the disk, behind our own writes."""
         self.step = GRADUAL_RESERVATION_BYTES if gradually else size
-        self.file, self.descriptor, self.size = file, file.fileno(), size
-        self.written = self.reserved = self.fetched = 0
-        # Network file systems have no block device, and would send the zeros over the wire.
-        self.is_local = sys.platform == "linux" and os.major(os.fstat(self.descriptor).st_dev) > 0
+        self.file, self.size, self.written, self.reserved = file, size, 0, 0
 
     def advance(self, nbytes: int) -> None:
         self.written += nbytes
@@ -40,25 +35,15 @@ class Room:
             reserve(self.file, self.reserved, more)
             self.reserved += more
 
-    def fetch_pages(self) -> None:
-        """Have the page cache hold some reserved blocks, from any thread.
 
-        In a virtual machine whose host lends memory on demand, getting the pages is most of the
-        cost of a write, and only one thread at a time can write to a file.
-        """
-        start = max(self.fetched, (self.written // FETCH_BYTES + 3) * FETCH_BYTES)
-        if sys.platform == "linux" and self.is_local and start < self.reserved:
-            self.fetched = start + FETCH_BYTES
-            os.posix_fadvise(self.descriptor, start, FETCH_BYTES, os.POSIX_FADV_WILLNEED)
-
-
-def reflink(source: str, file: BinaryIO) -> bool:
-    """Whether `file` now shares the blocks of `source`, until either is written to."""
-    if sys.platform != "linux":
-        return False
-    try:
-        with open(source, "rb") as original:
-            fcntl.ioctl(file.fileno(), FICLONE, original.fileno())
-    except OSError:
-        return False
+def copy_range(source: int, offset: int, output: int, place: int, count: int) -> bool:
+    """False if the source ends first. Linux copies in the kernel, or shares the blocks."""
+    while count:
+        copied = 0
+        if sys.platform == "linux":
+            with suppress(OSError):  # as between two file systems. A real fault recurs below.
+                copied = os.copy_file_range(source, output, count, offset, place)
+        if not (copied := copied or os.pwrite(output, os.pread(source, count, offset), place)):
+            return False
+        offset, place, count = offset + copied, place + copied, count - copied
     return True

@@ -149,7 +149,7 @@ def join(
     while True:
         stage = f"{build.request.shown}: writing files" if build.target.is_folder else None
         progress = Progress(f"{build.request.shown}: linking", total, stage)
-        linker, left = Linker(entry, progress, has_spare_core=threads > 1), uses.copy()
+        linker, left = Linker(entry, progress), uses.copy()
         try:
             sums = {name: link(name, linker, left) for name in files}
         except DamagedPart as damaged:
