@@ -125,8 +125,10 @@ def families(bench: Bench) -> list[Row]:
     for repo, commit in FAMILIES.items():
         source, model = download(repo, commit), repo.partition("/")[2]
         names.append(name := f"{model} to q8 GGUF")
+        # Starting is most of so short a build, so this times the command that users type.
+        command = [sys.executable, "-m", "weightmill", "build", "output/model.gguf", "--config"]
         for _ in range(bench.repeats):
-            bench.build(name, source, "model.gguf", dtype="q8")
+            bench.fresh(name, source, [*command, f"source={source}", "dtype=q8"], " 0 of ")
             try:
                 _convert(bench, model, source)
             except SystemExit:
