@@ -88,7 +88,7 @@ def test_a_calibration_text_becomes_a_matrix_with_provenance_and_is_used(tmp_pat
     text = shutil.copy(VECTORS.parent.parent / "examples/stories.txt", tmp_path / "notes.txt")
     settings = {"source": LLAMA, "dtype": "q4_1"}
     run = snakemake(tmp_path, "output/model.gguf", calibration="notes.txt", **settings)
-    assert run.jobs["compute_imatrix"] == 1
+    assert run.jobs["compute_imatrix"] == 1 and "model.gguf: building (first build)" in run.text
     matrix, model = tmp_path / "output/imatrix.gguf", tmp_path / "output/model.gguf"
     assert_published(matrix)
     recorded = json.loads((tmp_path / "output/imatrix.gguf.provenance.json").read_text())
@@ -104,7 +104,8 @@ def test_a_calibration_text_becomes_a_matrix_with_provenance_and_is_used(tmp_pat
     assert "compute_imatrix" not in run.jobs
     text.write_text(text.read_text()[500:])
     run = snakemake(tmp_path, "output/model.gguf", calibration="notes.txt", **settings)
-    assert "the calibration changed" in run.text and sha256(model) != sha256(given)
+    assert "the calibration changed" in run.text and "the imatrix is rebuilt" in run.text
+    assert sha256(model) != sha256(given)
 
 
 @pytest.mark.parametrize("cores", [1, 2, 8, 64])

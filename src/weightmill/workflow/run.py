@@ -202,7 +202,7 @@ class Run:
             published = renew(output, MOST_BYTES_HASHED_EARLY) and staleness.is_published(
                 seen, output
             )
-        reasons = [f"the {role} is rebuilt" for role in inputs.rebuilt]
+        reasons = [f"the {role} is rebuilt" for role in inputs.rebuilt if seen]
         # Whether an input that a rule made must be made again is for Snakemake to say.
         excused = [f"the {role} changed" for role in inputs.absent if published]
         reasons += [
