@@ -49,6 +49,11 @@ def test_a_file_large_enough_to_be_reserved_has_its_own_bytes_and_no_more(tmp_pa
     assert sha256(tmp_path / "out") == hashlib.sha256(expected).hexdigest()
 
 
+def test_a_python_without_copy_file_range_links_the_same_bytes(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "copy_file_range", raising=False)
+    assert sha256(build(tmp_path, "model.pap", source=NATIVE, dtype="q8")) == native_sha256("q8")
+
+
 def test_gc_removes_by_age_and_a_use_counts(tmp_path, cache, capsys):
     for dtype in ("f32", "q8"):
         build(tmp_path, "model.pap", source=NATIVE, dtype=dtype)

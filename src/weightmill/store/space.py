@@ -40,7 +40,7 @@ def copy_range(source: int, offset: int, output: int, place: int, count: int) ->
     """False if the source ends first. Linux copies in the kernel, or shares the blocks."""
     while count:
         copied = 0
-        if sys.platform == "linux":
+        if hasattr(os, "copy_file_range"):  # conda-forge's Python lacks it, on Linux too
             with suppress(OSError):  # as between two file systems. A real fault recurs below.
                 copied = os.copy_file_range(source, output, count, offset, place)
         if not (copied := copied or os.pwrite(output, os.pread(source, count, offset), place)):
