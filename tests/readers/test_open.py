@@ -39,7 +39,7 @@ def test_shards_companions_and_watched_files(sharded):
     assert checkpoint.shard_sizes == {name: (sharded / name).stat().st_size for name in SHARDS}
     assert set(checkpoint.companions) == {*kept, "config.json", INDEX}
     looked_at = {sharded / name for name in [*checkpoint.companions, *SHARDS]}
-    assert set(checkpoint.watched) == {sharded, sharded / "README.md", *looked_at}
+    assert set(checkpoint.watched) == {sharded, *looked_at}
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_a_verified_file(tmp_path):
     for text in (sha256(artifact), f"{artifact.stat().st_size:,} bytes", "dtype q8", "japanese"):
         assert text in page.text
     assert "every check ran and passed" in page.text
-    assert "Limits Typical error ≤ 0.3; KL divergence ≤ 0.1 " in page.text
+    assert "Limits Typical error ≤ 0.3; KL divergence ≤ 0.4 " in page.text
     assert f"transformers {document['libraries']['transformers']}" in page.text
     plot = tmp_path / "report/error_by_layer.png"
     assert page.links == ["data:image/png;base64," + base64.b64encode(plot.read_bytes()).decode()]
