@@ -46,6 +46,11 @@ def require(program):
     return found
 
 
+def current_llama_cpp():
+    """The folder with the programs of the second judge, a llama.cpp much newer than 9222."""
+    return Path(require(str(ROOT / ".tools" / "current" / "llama-results"))).parent
+
+
 def settings_for(folder, **settings):
     """Validated settings, as the workflow has them when it runs in `folder`."""
     given = {
