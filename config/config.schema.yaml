@@ -49,6 +49,14 @@ properties:
       enum: [model.pap, model.gguf, mmproj.gguf, imatrix.gguf, release, mlx, model.ncnn.param, model.ncnn.bin, model_tokenizer.bin, ggml-model.bin, bf16, merged, experts]
   verify: { type: boolean }
   verify_memory: { type: integer, format: size, minimum: 1 }
+  accept: { type: array, minItems: 0, items: { type: string, pattern: '^[a-z_]+$' } }
+  scheme: { type: string, enum: [fp8_dynamic, fp8_block, w4a16, nvfp4a16] }
+  card: { type: string }
+  chat_template: { type: string }
+  eos_token: { type: string }
+  system: { type: string }
+  device: { type: string }
+  keep_source: { type: boolean }
   keep_parts: { type: boolean }
   cache_dir: { type: string }
   models: { type: string }

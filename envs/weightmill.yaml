@@ -10,7 +10,9 @@ dependencies:
       - gguf==0.19.0
       - huggingface_hub==2.8.0
       - ml_dtypes==0.6.0
+      - msgspec==0.23.0
       - numpy==2.4.6
+      - pandas==3.1.2
       - protobuf==7.37.1
       - PyYAML==6.0.5
       - safetensors==0.8.0

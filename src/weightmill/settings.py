@@ -37,6 +37,15 @@ class Settings:
     expert_layouts: tuple[str, ...] = ("files", "buffers")  # and "blobs"
     adapter: str | None = None
     adapter_revision: str = "main"
+    accept: tuple[str, ...] = ()  # names of `LOSSES`
+    scheme: str = "fp8_dynamic"
+    max_kl: float | None = None
+    card: str | None = None  # the absolute path of a Markdown file
+    chat_template: str | None = None  # that of a Jinja file
+    eos_token: str | None = None
+    system: str | None = None
+    device: str = "cpu"
+    keep_source: bool = True
     keep_parts: bool = True
     verify_memory: int | None = None  # bytes that verification may use; by default what is free
     targets: tuple[str, ...] = ("model.pap",)  # what a run with no target, or a sheet's row, builds

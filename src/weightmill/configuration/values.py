@@ -113,7 +113,7 @@ def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
     for name in ("source", "quantized", "adapter"):
         if name in values:
             values[name] = locate(values[name], folder)
-    for name in ("imatrix", "calibration", "evaluation"):
+    for name in ("imatrix", "calibration", "evaluation", "card", "chat_template"):
         if name in values:
             values[name] = absolute(values[name], folder)
     values["cache_dir"] = absolute(values.get("cache_dir", DEFAULT_CACHE), folder)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.inputs import Sources
 from weightmill.layout import Folder, Layout
+from weightmill.losses import accepting
 from weightmill.settings import Settings
 from weightmill.targets import TARGETS, Target, check_dtype
 
@@ -47,5 +48,6 @@ def possible_targets(sources: Sources, settings: Settings, but: str = "") -> lis
 
 
 def _layout(target: Target, sources: Sources, settings: Settings) -> Layout | Folder:
-    layout = importlib.import_module(target.module).describe(sources, settings)
-    return layout if isinstance(layout, Folder) else list(layout)
+    with accepting(settings.accept):
+        layout = importlib.import_module(target.module).describe(sources, settings)
+        return layout if isinstance(layout, Folder) else list(layout)
