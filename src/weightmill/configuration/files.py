@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from weightmill.errors import WeightmillError
+from weightmill.text import read_text
 
 SECTION = "weightmill"
 LARGEST_CONFIG_BYTES = 4 << 20
@@ -62,20 +63,6 @@ def section(config: Mapping[str, Any]) -> dict[str, Any]:
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in ours.items()
     }
-
-
-def read_text(path: Path, limit: int, kind: str) -> str:
-    with open(path, "rb") as file:
-        content = file.read(limit + 1)
-    if len(content) > limit:
-        raise WeightmillError(f"{path} is over {limit:,} bytes, the limit of {kind}.")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = len(error.object[: error.end].splitlines())
-        raise WeightmillError(
-            f"{path}, line {line}: This is not UTF-8 text. Save the file as UTF-8."
-        ) from None
 
 
 def _compose(path: str | Path, text: str) -> yaml.Node | None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightmill.configuration.files import read_text
 from weightmill.configuration.values import (
     WORKFLOW_SETTINGS,
     schema,
@@ -16,6 +15,7 @@ from weightmill.configuration.values import (
 )
 from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.targets import SUMMARY, TARGETS
+from weightmill.text import read_text
 
 LARGEST_SHEET_BYTES = 16 << 20
 SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma"}
