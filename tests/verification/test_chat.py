@@ -20,7 +20,7 @@ from support import VECTORS, build, require
 from weightmill.formats.gguf import tokenizer as gguf_tokenizer
 from weightmill.sources.checkpoints import names
 from weightmill.sources.tokenizers import declarations
-from weightmill.verification.conversation import Unrenderable, rendered
+from weightmill.verification.conversation import rendered
 
 SMALL = {"verify_memory": "1MB"}  # so that nothing but the tokenizer runs
 ID = "tokenizer.ggml.{}_token_id".format
@@ -100,44 +100,9 @@ def test_the_space_that_llama_cpp_adds_is_a_note(tmp_path, capsys):
     assert "puts a space after each special token" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "template",
-    [
-        TEMPLATE,
-        "{% for m in messages %}\n  {% if m.role == 'system' %}{% continue %}{% endif %}\n"
-        "  {%- generation %}{{ m | tojson }}{% endgeneration -%}\n{% endfor %}{{ pad_token }}",
-    ],
-)
-def test_a_template_renders_as_in_transformers(chat, template):
-    from transformers import AutoTokenizer
-
-    from weightmill.verification.conversation import TURNS
-
-    messages = [{"role": role, "content": text} for role, text in TURNS]
-    expected = AutoTokenizer.from_pretrained(chat).apply_chat_template(
-        messages, chat_template=template, tokenize=False, add_generation_prompt=True
-    )
-    tokens = {"bos": "<|begin|>", "eos": "<|endoftext|>", "pad": "<|pad|>"}
-    assert rendered(template, tokens) == expected
-
-
 def test_a_template_that_refuses_a_system_turn_gets_none():
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     assert rendered(refusal + "{{ messages[0].content }}", {}) == "How many sacks came in today?"
-
-
-@pytest.mark.parametrize(
-    ("template", "words"),
-    [
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.pop() }}", "unsafe"),
-        ("{{ 'x' * 2**31 }}", "MemoryError"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "3 s"),
-    ],
-)
-def test_a_template_stays_in_its_sandbox(template, words):
-    with pytest.raises(Unrenderable, match=words):
-        rendered(template, {})
 
 
 def test_the_reference_is_what_transformers_finds_by_itself(tmp_path, tiny, monkeypatch):

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from weightmill.formats.inputs import Sources
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.tokenizers.chat import Unrenderable
 from weightmill.sources.tokenizers.codec import Codec
 from weightmill.sources.tokenizers.library import JsonTokenizer
 from weightmill.sources.tokenizers.load import read_sentencepiece
 from weightmill.verification.checks import Finding, NotRun
-from weightmill.verification.conversation import Unrenderable, rendered
+from weightmill.verification.conversation import rendered
 from weightmill.verification.declared import Declared
 from weightmill.verification.prompts import PROMPTS, SPECIAL
 from weightmill.verification.reference import attempting, require_memory, require_torch

@@ -67,6 +67,7 @@ class Declarations:
     added: Mapping[int, Added]
     roles: Mapping[str, str]  # role -> token, as the files say
     assumed_roles: Mapping[str, str]  # the class's defaults, which hold if the token exists
+    named: Mapping[str, str]  # every token that has a name, such as image_token
     special_names: tuple[str, ...]  # every token that is declared special
     role_ids: Mapping[str, int]  # from config.json and generation_config.json
     stop_ids: tuple[int, ...]
@@ -124,6 +125,7 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
             role: _name(named[f"{role}_token"]) for role in ROLES if named.get(f"{role}_token")
         }
         special_names = (*roles.values(), *_further_special(named))
+        with_names = _named_tokens(named)
         family_class = _class_of(str(checkpoint.config.get("model_type")))
         tokenizer_class = (options.get("tokenizer_class") or family_class).removesuffix("Fast")
         added = {
@@ -150,6 +152,7 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
         added=added,
         roles=roles,
         assumed_roles={role: assumed[role] for role in assumed if f"{role}_token" not in named},
+        named=with_names,
         special_names=special_names,
         role_ids={
             role: ids[0]
@@ -192,6 +195,14 @@ def as_text(value: object) -> str:
 
 def _name(token: Any) -> str:
     return as_text(token["content"] if isinstance(token, dict) else token)
+
+
+def _named_tokens(options: Mapping[str, Any]) -> dict[str, str]:
+    named = {key: token for key, token in options.items() if key.endswith("_token")}
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(options.get(key), dict):
+            named.update(options[key])
+    return {key: _name(token) for key, token in named.items() if isinstance(token, str | dict)}
 
 
 def _further_special(named: Mapping[str, Any]) -> Iterator[str]:

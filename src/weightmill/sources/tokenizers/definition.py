@@ -92,6 +92,7 @@ def from_definition(
         add_eos=after == [special.get("eos")],
         add_space_prefix=prefix,
         chat_templates=declared.chat_templates,
+        named_tokens=table.named,
         space_after_special=prefix_after_special,
         separator=tuple(between),
         sampling=declared.sampling,

@@ -94,6 +94,7 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
         add_eos=bool(ends) and "eos" in table.special,
         add_space_prefix=prefix,
         chat_templates=declared.chat_templates,
+        named_tokens=table.named,
         space_after_special=prefix and legacy,
         sampling=declared.sampling,
     )

@@ -19,6 +19,7 @@ class Table:
     types: list[TokenType]
     added: Mapping[int, Added]
     special: dict[str, int]
+    named: dict[str, str]  # as a chat template names them
     stop_ids: tuple[int, ...]
 
 
@@ -69,6 +70,7 @@ def tabulate(
         types=types,
         added=dict(sorted(added.items())),
         special={role: special[role] for role in ROLES if role in special},
+        named={**declared.named, **{f"{role}_token": name for role, name in roles.items()}},
         stop_ids=tuple(sorted(names.keys() & {special.get("eos", -1), *declared.stop_ids})),
     )
 

@@ -37,6 +37,8 @@ class Vocabulary:
     add_eos: bool = False
     add_space_prefix: bool = False
     chat_templates: Mapping[str, str] = field(default_factory=dict)  # the usual one is "default"
+    # The tokens that a chat template can name, such as {"bos_token": "<s>"}.
+    named_tokens: Mapping[str, str] = field(default_factory=dict, compare=False)
     space_after_special: bool = False  # whether text after a special token gets the prefix too
     separator: tuple[int, ...] = ()  # the ids between the two texts of a pair
     sampling: Mapping[str, float] = field(default_factory=dict)  # as in generation_config.json
