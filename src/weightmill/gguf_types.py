@@ -1,6 +1,7 @@
 """The values of `dtype` and `tensor_types` that a GGUF file takes. This loads no library."""
 
 import re
+from math import inf
 from typing import NamedTuple
 
 from weightmill.errors import WeightmillError
@@ -18,15 +19,59 @@ NEED_A_MATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_x
 BY_LLAMA_QUANTIZE = (*NEED_A_MATRIX, "iq3_s", "iq3_m", "tq1_0", "tq2_0", "mxfp4_moe")
 GGUF_DTYPES = (*PLAIN, *MIXES, *BY_LLAMA_QUANTIZE)
 
-# The types of single tensors, by ggml's names in lower case.
-OUR_ENCODINGS = (
-    *(*FLOATS, "q8_0", "q6_k", "q5_k", "q5_1", "q5_0"),
-    *("q4_k", "q4_1", "q4_0", "iq4_nl", "iq4_xs", "q3_k", "q2_k"),
-)
-OTHER_ENCODINGS = (
-    *("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s"),
-    *("tq2_0", "tq1_0", "mxfp4"),
-)
+
+class Encoding(NamedTuple):
+    """The type of a single tensor."""
+
+    number: int  # in ggml's `enum ggml_type`
+    values: int  # in a block
+    nbytes: int  # of a block
+    group: int  # the values that share a scale
+    kernel: str  # the module of tensors/kernels that encodes it
+    fallback: str  # for rows that are not whole blocks
+    # Upper bounds, without an importance matrix: on a value's error as a share of the largest
+    # magnitude of its block, and on the relative error of a tensor.
+    error: float
+    relative_error: float
+    uses_matrix: bool = True
+    needs_matrix: bool = False
+
+    @property
+    def bits(self) -> float:
+        """For each value."""
+        return 8 * self.nbytes / self.values
+
+
+# By ggml's names in lower case. The bounds of the types that search for their scales may clip, so
+# they are chosen and not derived.
+ENCODINGS = {
+    "f32": Encoding(0, 1, 4, 1, "cast", "f32", 2**-24, inf, uses_matrix=False),
+    "f16": Encoding(1, 1, 2, 1, "cast", "f16", 2**-11, inf, uses_matrix=False),
+    "bf16": Encoding(30, 1, 2, 1, "cast", "bf16", 2**-8, inf, uses_matrix=False),
+    "q8_0": Encoding(8, 32, 34, 32, "ggml", "f16", 0.5 / 127 + 2**-10, inf, uses_matrix=False),
+    "q6_k": Encoding(14, 256, 210, 16, "quants", "q8_0", 1 / 16, 1 / 16),
+    "q5_1": Encoding(7, 32, 24, 32, "quants", "f16", 1 / 8, 1 / 8),
+    "q5_k": Encoding(13, 256, 176, 32, "quants", "q5_1", 1 / 8, 1 / 8),
+    "q5_0": Encoding(6, 32, 22, 32, "quants", "f16", 1 / 8, 1 / 8),
+    "q4_1": Encoding(3, 32, 20, 32, "quants", "f16", 1 / 4, 1 / 4),
+    "q4_k": Encoding(12, 256, 144, 32, "quants", "q5_0", 1 / 4, 1 / 4),
+    "q4_0": Encoding(2, 32, 18, 32, "quants", "f16", 1 / 8 + 2**-10, 1 / 4),
+    "iq4_nl": Encoding(20, 32, 18, 32, "quants", "f16", 1 / 4, 1 / 4),
+    "iq4_xs": Encoding(23, 256, 136, 32, "quants", "iq4_nl", 1 / 4, 1 / 4),
+    "mxfp4": Encoding(39, 32, 17, 32, "unsearched", "f16", 0.3, 0.3, uses_matrix=False),
+    "q3_k": Encoding(11, 256, 110, 16, "quants", "q4_0", 1 / 2, 1 / 2),
+    "iq3_s": Encoding(21, 256, 110, 32, "grids", "iq4_nl", 3, 0.6),
+    "iq3_xxs": Encoding(18, 256, 98, 32, "grids", "iq4_nl", 3, 0.6, needs_matrix=True),
+    "q2_k": Encoding(10, 256, 84, 16, "quants", "q4_0", 1, 0.6),
+    "iq2_s": Encoding(22, 256, 82, 16, "grids", "iq4_nl", 4, 0.85, needs_matrix=True),
+    "iq2_xs": Encoding(17, 256, 74, 16, "grids", "iq4_nl", 4, 0.85, needs_matrix=True),
+    "iq2_xxs": Encoding(16, 256, 66, 32, "grids", "iq4_nl", 4, 0.85, needs_matrix=True),
+    "tq2_0": Encoding(35, 256, 66, 256, "unsearched", "q4_0", 0.501, inf, uses_matrix=False),
+    "iq1_m": Encoding(29, 256, 56, 16, "grids", "iq4_nl", 8, 0.9, needs_matrix=True),
+    "tq1_0": Encoding(34, 256, 54, 256, "unsearched", "q4_0", 0.501, inf, uses_matrix=False),
+    "iq1_s": Encoding(19, 256, 50, 32, "grids", "iq4_nl", 8, 0.9, needs_matrix=True),
+}
+OTHER_ENCODINGS = tuple(n for n, e in ENCODINGS.items() if e.kernel in ("grids", "unsearched"))
 
 # A comma before the "=" belongs to the pattern, as in blk\.[0-9]{1,2}\.ffn_down=q6_k.
 _ITEM = re.compile(r"[^\s,][^\s=]*(?:=[^\s,]*)?")
@@ -42,6 +87,13 @@ class Override(NamedTuple):
 def label(dtype: str) -> str:
     """The type as llama.cpp and the names of GGUF files spell it."""
     return "Q8_0" if dtype == "q8" else dtype.upper()
+
+
+def fitting(encoding: str, cols: int) -> str:
+    """The encoding, or what stands in for it when a row is not whole blocks."""
+    while cols % ENCODINGS[encoding].values:
+        encoding = ENCODINGS[encoding].fallback
+    return encoding
 
 
 def overrides(tensor_types: str | None) -> list[Override]:
@@ -64,10 +116,10 @@ def _override(item: str) -> Override:
             f"tensor_types holds {item}, which is not PATTERN=TYPE. Write, for example, "
             "tensor_types=attn_v=q8_0,ffn_down=q6_k."
         )
-    if encoding not in OUR_ENCODINGS + OTHER_ENCODINGS:
+    if encoding not in ENCODINGS:
         raise WeightmillError(
             f"tensor_types holds {item}, and {encoding} is not the type of a tensor. Choose one of "
-            f"{', '.join(OUR_ENCODINGS + OTHER_ENCODINGS)}."
+            f"{', '.join(ENCODINGS)}."
         )
     try:
         return Override(re.compile(pattern), encoding)

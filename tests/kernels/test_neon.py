@@ -10,10 +10,10 @@ from ggml_library import ggml_accepts, ggml_quantize
 from quant_cases import IMPORTANCES, hard_matrix, importance_for
 from support import require
 
+from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels import stamp
 from weightmill.tensors.kernels.backend import KIND, OVERFLOW
 from weightmill.tensors.kernels.encoders import TWINS
-from weightmill.tensors.kernels.quants import ENCODINGS
 
 KERNELS = Path(stamp.__file__).parent
 COLUMNS = 768

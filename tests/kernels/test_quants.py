@@ -14,14 +14,16 @@ from support import require
 
 from weightmill.dtypes import NUMPY
 from weightmill.errors import WeightmillError
+from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels.backend import native
 from weightmill.tensors.kernels.faults import NotFinite, Overflow
 from weightmill.tensors.kernels.ggml import dequantize_q8_0
-from weightmill.tensors.kernels.quants import ENCODINGS, quantize
+from weightmill.tensors.kernels.quants import quantize
 from weightmill.tensors.recipes.ggml import Blocks
 from weightmill.tensors.recipes.tensor import CHUNK_ELEMENTS, constant
 
-every_encoding = pytest.mark.parametrize("encoding", ENCODINGS)
+BLOCKED = [name for name, kind in ENCODINGS.items() if kind.kernel in ("ggml", "quants")]
+every_encoding = pytest.mark.parametrize("encoding", BLOCKED)
 both_ways = pytest.mark.parametrize("style", ["none", "measured"])
 
 
@@ -109,10 +111,14 @@ def test_bad_values_are_noticed_wherever_they_lie(encoding, style):
     assert_all_give(NotFinite, quantize, matrix, encoding, importance)
 
 
-@every_encoding
+@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_the_table_is_ggmls(encoding):
     kind = gguf.GGMLQuantizationType[encoding.upper()]
-    assert ENCODINGS[encoding] == (kind, *gguf.GGML_QUANT_SIZES[kind])
+    assert ENCODINGS[encoding][:3] == (kind, *gguf.GGML_QUANT_SIZES[kind])
+
+
+@every_encoding
+def test_no_rows_give_no_bytes(encoding):
     assert quantize(np.ones((0, 256), np.float32), encoding).size == 0
 
 
@@ -148,7 +154,7 @@ def test_threads_do_not_disturb_each_other():
         return quantize(matrix, encoding, importance).tobytes()
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(encode, [*ENCODINGS] * 2)) == [*map(encode, ENCODINGS)] * 2
+        assert list(pool.map(encode, BLOCKED * 2)) == [*map(encode, BLOCKED)] * 2
 
 
 def test_a_recipe_of_several_chunks_equals_ggml(program):

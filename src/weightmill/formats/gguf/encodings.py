@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from weightmill.errors import WeightmillError, warn
-from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, fitting, is_quantisable, mix
+from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, is_quantisable, mix
 from weightmill.formats.gguf.model import GgufModel, Placed
-from weightmill.gguf_types import FLOATS, MIXES, overrides
+from weightmill.gguf_types import FLOATS, MIXES, fitting, overrides
 from weightmill.layout import Piece
 from weightmill.tensors.recipes.floats import Floats
 from weightmill.tensors.recipes.ggml import Blocks, Decoded

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, Keys, LlamaFileType
+from gguf import Keys, LlamaFileType
 
 from weightmill.formats.gguf.model import GgufModel, Placed
-from weightmill.gguf_types import label
+from weightmill.gguf_types import fitting, label
 
 OUTPUT = "output.weight"
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
@@ -26,9 +26,6 @@ _NEVER_QUANTISED = re.compile(
 )
 _LAYER = re.compile(r"blk\.([0-9]{1,9})")
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
-# For rows that are not whole blocks of 256.
-_NARROWER = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
-_NARROWER |= {"iq4_xs": "iq4_nl"}
 # llama.cpp takes a model with this many layers for one of 70B.
 _LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "deci": 80, "olmo": 80, "qwen2": 80, "jais2": 68}
 
@@ -59,14 +56,6 @@ def is_quantisable(name: str, shape: tuple[int, ...]) -> bool:
 def in_order(tensors: Iterable[Placed]) -> list[Placed]:
     """As llama-quantize visits and writes them."""
     return sorted(tensors, key=lambda tensor: (_layer(tensor.name), tensor.name))
-
-
-def fitting(encoding: str, cols: int) -> str:
-    """The encoding, or what stands in for it when a row is not whole blocks."""
-    for candidate in (encoding, _NARROWER.get(encoding, encoding)):
-        if cols % GGML_QUANT_SIZES[GGMLQuantizationType[candidate.upper()]][0] == 0:
-            return candidate
-    return "f16"
 
 
 def mix(

@@ -1,37 +1,15 @@
 """Every block encoding of ggml that we write, with the bytes of its `ggml_quantize_chunk`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from weightmill.dtypes import NUMPY, Array
+from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels.backend import KIND, native, raise_fault, raw
 from weightmill.tensors.kernels.cast import cast_twin, readable
 from weightmill.tensors.kernels.encoders import TWINS
 from weightmill.tensors.kernels.faults import Overflow
 from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
 
-
-class Encoding(NamedTuple):
-    number: int  # In ggml's `enum ggml_type`.
-    values: int  # In a block.
-    nbytes: int  # Of a block.
-
-
-ENCODINGS = {
-    "q4_0": Encoding(2, 32, 18),
-    "q4_1": Encoding(3, 32, 20),
-    "q5_0": Encoding(6, 32, 22),
-    "q5_1": Encoding(7, 32, 24),
-    "q8_0": Encoding(8, 32, 34),
-    "q2_k": Encoding(10, 256, 84),
-    "q3_k": Encoding(11, 256, 110),
-    "q4_k": Encoding(12, 256, 144),
-    "q5_k": Encoding(13, 256, 176),
-    "q6_k": Encoding(14, 256, 210),
-    "iq4_nl": Encoding(20, 32, 18),
-    "iq4_xs": Encoding(23, 256, 136),
-}
 # No encoding reaches this. Far above it the searches overflow, and can end on a step of zero.
 BEYOND_ALL = 2.0**29
 
@@ -41,7 +19,7 @@ def quantize(matrix: Array, encoding: str, importance: Array | None = None) -> A
 
     `importance` has a weight for each column. q8_0 makes no use of it.
     """
-    number, values, nbytes = ENCODINGS[encoding]
+    number, values, nbytes = ENCODINGS[encoding][:3]
     columns = matrix.shape[-1]
     if columns % values:
         raise ValueError(f"a row of {columns} values is not whole blocks of {values}")

@@ -7,9 +7,10 @@ import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
+from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels.cast import cast
 from weightmill.tensors.kernels.ggml import dequantize_q8_0
-from weightmill.tensors.kernels.quants import ENCODINGS, quantize
+from weightmill.tensors.kernels.quants import quantize
 from weightmill.tensors.recipes.recipe import Recipe, naming_faults
 from weightmill.tensors.recipes.tensor import Stored, Tensor
 
