@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+from weightmill.measuring import Documents
 from weightmill.tensors.recipes.recipe import Recipe
 from weightmill.tensors.recipes.tensor import Stored
 
@@ -49,7 +51,12 @@ def nbytes(piece: Piece) -> int:
     return piece.nbytes
 
 
-@dataclass(frozen=True)
+def whole_file(path: Path) -> Stored:
+    """A file as one piece, such as a measurement's result."""
+    return Stored(path.name, "U8", (path.stat().st_size,), str(path), 0)
+
+
+@dataclass(frozen=True, eq=False)
 class Batch:
     """The files of a folder that one job makes: a shard, or a layer."""
 
@@ -67,3 +74,6 @@ class Folder:
     # A release's other small files are written once its models have been measured.
     reference: Derived | None = None  # what they are measured against
     facts: object = None  # what those files say of the source
+    documents: Documents | None = None  # files that are written last, from measurements
+    provenance: str | None = None  # the name of a copy of the provenance inside the folder
+    upload_as: str | None = None  # the hub id in the `hf upload` line that ends the run
