@@ -1,22 +1,21 @@
+import json
 import re
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import fields
 from itertools import product
 from pathlib import Path
 
 import pytest
+import yaml
 from jsonschema import Draft202012Validator
 from projects import NATIVE, PAP, assert_published, copy_of, native_sha256
 from support import ROOT, settings_for, snakemake
 
 from weightmill.configuration.models import Models, as_typed
-from weightmill.configuration.sheet import YIELDING_TARGETS
-from weightmill.configuration.values import WORKFLOW_SETTINGS, schema, validate
+from weightmill.configuration.values import SETTINGS, kind_of, schema, settings_help, validate
 from weightmill.errors import WeightmillError
-from weightmill.settings import Settings
 from weightmill.targets import TARGETS
 
 STORED = Path(__file__).parent / "stored"
@@ -47,6 +46,15 @@ STORED = Path(__file__).parent / "stored"
         ("tensor_types", {"b": "q8_0", "a": "f16"}, "b=q8_0 a=f16"),
         ("tensor_types", [], None),
         ("model_name", " Acme 1.5B ", "Acme 1.5B"),
+        ("dtype", "FIT-Q4_K", "fit-q4_k_m"),
+        ("quants", "fit-2.2GB, q8_0, fit-4.50bpw", ("fit-2.2gb", "q8", "fit-4.50bpw")),
+        ("accept", "Tokenization,token_types", ("token_types", "tokenization")),
+        ("accept", [], ()),
+        ("max_kl", ".05", 0.05),
+        ("max_kl", 5e-05, 0.00005),
+        ("device", "CUDA:1", "cuda:1"),
+        ("evaluation", "None", "none"),
+        ("system", " Be brief.\n", " Be brief.\n"),
     ],
 )
 def test_spellings(tmp_path, name, given, value):
@@ -65,6 +73,18 @@ def test_spellings(tmp_path, name, given, value):
         ({"context_length": "1.5"}, "whole number"),
         ({"context_length": True}, "whole number"),
         ({"revision": 1.10}, "put it in quotes"),
+        ({"pap_version": "v2"}, "one of auto, 1, 2"),
+        ({"expert_layouts": "compute_buffers"}, "some of files, buffers, blobs"),
+        ({"dtype": "fit-4.5"}, "such as fit-q4_k_m"),
+        ({"dtype": "fit-q9"}, "such as fit-q4_k_m"),
+        ({"accept": "everything"}, "some of token_types"),
+        ({"device": "gpu"}, "one of cpu, cuda"),
+        ({"scheme": "fp8"}, "one of fp8_dynamic"),
+        *(({"max_kl": bad}, "such as 0.05") for bad in (0, -1, "0,05", "nan", float("inf"), True)),
+        ({"model": "a"}, "Did you mean source"),
+        ({"quantize": "a"}, "Did you mean dtype"),
+        ({"Keep-Parts": "a"}, "Did you mean keep_parts"),
+        *(({far: "a"}, "--help") for far in ("quantization", "bits", "threads", "lora", "output")),
     ],
 )
 def test_refusals(given, message):
@@ -75,18 +95,19 @@ def test_refusals(given, message):
 def test_what_we_accept_satisfies_the_schema():
     judge, accepted = Draft202012Validator(schema()), set()
     values = ["q8", "embed", "a b", 0, 1, 32, 4, -1, 2.5, True, [], [-1], [[1]], {"a": {}}]
-    for name, value in product(schema()["properties"], [*values, "files", "up", "bf16"]):
+    words = ["cpu", "w4a16"]
+    for name, value in product(schema()["properties"], [*values, "files", "up", "bf16", *words]):
         with suppress(WeightmillError):
             judge.validate(validate({name: value}))
             accepted.add(name)
     assert accepted == set(schema()["properties"])
 
 
-def test_reading_settings_imports_no_large_library(tmp_path):
+def test_reading_settings_without_a_sheet_imports_no_large_library(tmp_path):
     shutil.copytree(STORED / "config", tmp_path / "config")
     program = (
         "import sys; from weightmill.configuration.models import Models, settings_of_run;"
-        "assert Models(settings_of_run({}, [])).rows;"
+        "assert Models(settings_of_run({}, [])).main;"
         "assert not {'numpy', 'pandas', 'jsonschema'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
@@ -123,13 +144,25 @@ def test_every_config_flag_counts():
     assert as_typed({"dtype": "q8"}, words) == {"source": "a", "verify": "no", "dtype": "q8"}
 
 
-def test_schema_settings_and_docs_name_the_same_things():
-    rules = schema()["properties"]
-    assert set(rules) == {field.name for field in fields(Settings)} | set(WORKFLOW_SETTINGS)
-    assert set(rules["targets"]["items"]["enum"]) == {*TARGETS, *YIELDING_TARGETS}
-    assert set(rules["dtype"]["enum"]) == {d for target in TARGETS.values() for d in target.dtypes}
+def test_schema_help_and_docs_follow_the_settings():
+    stored = yaml.safe_load((ROOT / "config" / "config.schema.yaml").read_text())
+    assert stored == json.loads(json.dumps(schema())), "run dev/update-schema"
+    assert set(kind_of("targets").item.notes["choices"]) == set(TARGETS)
+    assert re.search(r"^  quants +the types of a release .default: q8,q6_k,", settings_help(), re.M)
     table = (ROOT / "docs" / "settings.md").read_text()
-    assert set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) >= set(rules)
+    rows = re.findall(r"^\| (`.+?`) \|", table, re.MULTILINE)
+    assert set(re.findall(r"\w+", " ".join(rows))) >= set(SETTINGS)
+
+
+def test_tensor_types_from_a_file(tmp_path):
+    (tmp_path / "lr=3.txt").write_bytes(
+        b"\xef\xbb\xbf# mine\r\nattn_v=Q8_0 # wide\r\n\r\nb{1,2}=f16"
+    )
+    assert settings_for(tmp_path, tensor_types="lr=3.txt").tensor_types == "attn_v=Q8_0 b{1,2}=f16"
+    (tmp_path / "empty.txt").write_text("# later\n")
+    for name, message in {"empty.txt": "holds no PATTERN", "gone.txt": "not a file"}.items():
+        with pytest.raises(WeightmillError, match=message):
+            settings_for(tmp_path, tensor_types=name)
 
 
 def test_a_stored_config_and_sheet_with_a_byte_order_mark_and_crlf(tmp_path):

@@ -13,10 +13,11 @@ from weightmill.configuration.sheet import PATH_VARIABLE, Row, read_sheet
 from weightmill.configuration.values import (
     CONFIG,
     MATRIX_SETTINGS,
+    SETTINGS,
     WORKFLOW_SETTINGS,
     absolute,
+    is_text,
     resolve,
-    schema,
     validate,
 )
 from weightmill.errors import Problems, WeightmillError
@@ -44,7 +45,7 @@ def settings_of_run(
     handed |= {
         name: text
         for name, text in written.items()
-        if not isinstance(handed.get(name), str | None) and _is_text(name)
+        if not isinstance(handed.get(name), str | None) and is_text(name)
     }
     return overlay(read_config(CONFIG), as_typed({**config, SECTION: handed}, arguments)[SECTION])
 
@@ -63,17 +64,17 @@ def as_typed(config: Mapping[str, Any], arguments: Sequence[str]) -> dict[str, A
     problems, typed = Problems(), {}
     for name, text in dict(_config_arguments(arguments)).items():
         # Snakemake keeps only the last --config, and would lose the source in an earlier one.
-        if name == SECTION or name not in {*config, *schema()["properties"]}:
+        if name == SECTION or name not in {*config, *SETTINGS}:
             continue
         is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         text = text[1:-1] if is_quoted else text
-        if not text.strip() and name in schema()["properties"]:
+        if not text.strip() and name in SETTINGS:
             problems.add(
                 f"{name}= has no value. Is a shell variable not set? Give a value, or leave "
                 f"{name} out."
             )
         is_collection = name == "tensor_types" and isinstance(config.get(name), list | dict)
-        typed[name] = text if _is_text(name) and not is_collection else config.get(name, text)
+        typed[name] = text if is_text(name) and not is_collection else config.get(name, text)
     problems.raise_if_any()
     if SECTION in config:
         return {**config, SECTION: overlay(section(config), typed)}
@@ -89,10 +90,6 @@ def _config_arguments(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
         name, equals, text = argument.partition("=")
         if in_config and equals:
             yield name, text
-
-
-def _is_text(name: str) -> bool:
-    return bool(schema()["properties"].get(name, {}).get("type") == "string")
 
 
 class Models:

@@ -1,15 +1,16 @@
 """The sheet of models: a row for each, with a name and any settings."""
 
-import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from weightmill.configuration.values import (
+    SETTINGS,
     WORKFLOW_SETTINGS,
-    schema,
     unfit_for_a_file,
     unknown_setting,
 )
@@ -18,6 +19,7 @@ from weightmill.targets import SUMMARY, TARGETS
 from weightmill.text import read_text
 
 LARGEST_SHEET_BYTES = 16 << 20
+MOST_CELLS = 10_000_000
 SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma"}
 NOTES = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
 COMMENT = ("#", "```")
@@ -49,7 +51,10 @@ def read_sheet(path: Path) -> list[Row]:
         raise WeightmillError(
             f"There is no sheet of models at {path}. Write one with a name column, or set models=."
         )
-    lines = io.StringIO(read_text(path, LARGEST_SHEET_BYTES, "a sheet"), newline=None).readlines()
+    text = read_text(path, LARGEST_SHEET_BYTES, "a sheet")
+    if "\0" in text:  # at which pandas would cut a cell short
+        raise WeightmillError(f"{path} holds a NUL character. Save it as UTF-8 text.")
+    lines = io.StringIO(text, newline=None).readlines()
     start, separator = _find_header(path, lines)
     (_, header), *body = _records(path, lines, start, separator)
     columns = [re.sub(r"[\s-]+", "_", title.lower()) for title in header]
@@ -87,37 +92,60 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
         if "name" not in line.lower() or line.startswith("# "):
             continue
         for separator in SEPARATORS:
-            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
-            if "name" in (cell.strip().strip('"').lower() for cell in cells):
-                return number, separator
+            with suppress(ValueError):  # a quote that this separator leaves open
+                (cells,) = _table([line], separator, line.count(separator) + 1)
+                if "name" in (cell.strip().strip('"').lower() for cell in cells):
+                    return number, separator
     raise WeightmillError(
         f"{path} has no header row with a name column. Put tabs or commas between the cells."
     )
+
+
+def _table(lines: list[str], separator: str, width: int) -> list[list[str]]:
+    """Every cell as its text. Short rows and blank lines are filled to the width."""
+    import pandas
+
+    frame = pandas.read_csv(
+        io.StringIO("".join(lines)),
+        sep=separator,
+        names=range(width),
+        index_col=False,
+        dtype=object,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=separator != "\t",
+    )
+    return cast(list[list[str]], frame.to_numpy().tolist())
 
 
 def _records(
     path: Path, lines: list[str], start: int, separator: str
 ) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row, with its first line."""
-    # Only a quote that is never closed takes the empty line at the end into its row.
-    reader = csv.reader(
-        [*lines[start:], ""], delimiter=separator, skipinitialspace=separator != "\t"
-    )
-    line, width = start + 1, 0
+    # A row may run over several lines, but its own separators then stand in two of them.
+    widest = 2 * max(line.count(separator) for line in lines[start:]) + 1
+    if widest * len(lines) > 2 * MOST_CELLS:
+        raise WeightmillError(f"{path} is over the limit of {MOST_CELLS:,} cells.")
+    # The last line is a row of its own, unless it closes a quote that the sheet left open.
+    body = [*lines[start:-1], lines[-1].removesuffix("\n") + "\n", 'end"']
     try:
-        for cells in reader:
-            last = start + reader.line_num
-            if cells and (last > len(lines) or _holds_other_cells(cells, separator, width)):
-                raise WeightmillError(
-                    f'{path}, line {line}: A cell starts with a " that is not closed in that cell, '
-                    "so it would swallow what follows. Close the quote or remove it."
-                )
-            yield line, [cell.strip() for cell in cells]
-            line, width = last + 1, width or len(cells)
-    except csv.Error as error:
-        raise WeightmillError(
-            f'{path}, line {line}: This is not a row ({error}). Is a " left open?'
-        ) from None
+        table = _table(body, separator, widest)
+    except ValueError as error:
+        raise WeightmillError(f'{path} is not a table ({error}). Is a " left open?') from None
+    line, width = start, 0
+    for row in table:
+        if line == len(lines):
+            return
+        inside = "".join(row)
+        end = line + inside.count("\n") + 1
+        cells = row[: "".join(lines[line:end]).count(separator) - inside.count(separator) + 1]
+        if end > len(lines) or _holds_other_cells(cells, separator, width):
+            raise WeightmillError(
+                f'{path}, line {line + 1}: A cell starts with a " that is not closed in that cell, '
+                "so it would swallow what follows. Close the quote or remove it."
+            )
+        yield line + 1, [cell.strip() for cell in cells]
+        line, width = end, width or len(cells)
 
 
 def _holds_other_cells(cells: list[str], separator: str, width: int) -> bool:
@@ -141,7 +169,7 @@ def _check_columns(path: Path, columns: list[str], problems: Problems) -> None:
             problems.add(f"{path} has two {column} columns.")
         elif column in WORKFLOW_SETTINGS:
             problems.add(f"{path}: {column} is the same for all rows, so it cannot be a column.")
-        elif column not in {"name", *NOTES, *schema()["properties"]}:
+        elif column not in {"name", *NOTES, *SETTINGS}:
             problems.add(f"{path}: {unknown_setting(column)}")
 
 

@@ -4,23 +4,28 @@ import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
 from fractions import Fraction
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import yaml
+import msgspec
+from msgspec import inspect
 
 from weightmill.errors import Problems, WeightmillError
-from weightmill.settings import EXAMPLE, Settings
-from weightmill.workflow_files import WORKFLOW
+from weightmill.settings import DEFAULT_CACHE, NO_EVALUATION, Config, Settings
+from weightmill.text import read_text
+
+__all__ = ["DEFAULT_CACHE"]
 
 CONFIG = "config/config.yaml"  # in the working folder
-WORKFLOW_SETTINGS = {"models": "config/models.tsv", "output_dir": "output"}
-DEFAULT_CACHE = ".weightmill"
+SETTINGS = {field.name: field for field in fields(Config)}
+WORKFLOW_SETTINGS = {"models": Config.models, "output_dir": Config.output_dir}
 MOST_LAYERS = 10_000
 LONGEST_NAME_BYTES = 200
+LARGEST_PATTERN_FILE_BYTES = 1 << 20
 # Either gives the importance matrix.
 MATRIX_SETTINGS = {"imatrix", "calibration"}
 
@@ -31,8 +36,9 @@ ALIASES = {
     **{"bfloat16": "bf16", "q4": "q4_0"},
     **{f"q{bits}_k": f"q{bits}_k_m" for bits in (3, 4, 5)},
     **{name: f"{name}_proj" for name in ("gate", "up", "down")},
-    **{"compute_buffers": "buffers", "v1": "1", "v2": "2"},
 }
+# Other tools' words, some of which are a letter away from a setting of another meaning.
+MEANT = {"model": "source", **dict.fromkeys(("quant", "quantize", "quantise", "outtype"), "dtype")}
 TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 NUMBER = r"\+?\d(?:_?\d){0,19}(?:\.\d{0,20})?(?:e[+-]?\d{1,2})?"
@@ -41,11 +47,58 @@ RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
+@dataclass(frozen=True)
+class Kind:
+    """A setting's type without its `| None`, and what `Settings` notes of it."""
+
+    type: inspect.Type
+    notes: Mapping[str, Any]
+
+    @property
+    def form(self) -> str | None:
+        return self.notes.get("form")
+
+    @property
+    def item(self) -> "Kind | None":
+        return _kind(self.type.item_type) if isinstance(self.type, inspect.VarTupleType) else None
+
+
 @cache
+def kind_of(name: str) -> Kind:
+    return _kind(inspect.type_info(SETTINGS[name].type))
+
+
+def _kind(described: inspect.Type) -> Kind:
+    notes: dict[str, Any] = {}
+    while isinstance(described, inspect.Metadata | inspect.UnionType):
+        if isinstance(described, inspect.Metadata):
+            notes |= (described.extra or {}) | (described.extra_json_schema or {})
+            described = described.type
+        else:
+            described = described.types[0]
+    return Kind(described, notes)
+
+
+def is_text(name: str) -> bool:
+    return name in SETTINGS and isinstance(kind_of(name).type, inspect.StrType)
+
+
 def schema() -> dict[str, Any]:
-    text = (WORKFLOW / "config" / "config.schema.yaml").read_bytes()
-    loaded: dict[str, Any] = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    return loaded
+    """The JSON schema of settings in their one spelling."""
+    described: dict[str, Any] = msgspec.json.schema(Config)["$defs"]["Config"]
+    del described["properties"]["source"]["default"]  # a path on this machine
+    draft = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": draft, **described, "additionalProperties": False}
+
+
+def settings_help() -> str:
+    """A line for each setting, with its meaning and its default."""
+    lines = []
+    for name, field in SETTINGS.items():
+        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+        shown = f" (default: {str(default).lower()})" if default and name != "source" else ""
+        lines.append(f"  {name:<20}{kind_of(name).notes['description']}{shown}")
+    return "\n".join(lines)
 
 
 def parse_size(text: str) -> int | None:
@@ -61,9 +114,9 @@ def parse_size(text: str) -> int | None:
 def unknown_setting(name: str) -> str:
     import difflib
 
-    known = list(schema()["properties"])
-    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.4)
-    hint = f"Did you mean {nearest[0]}?" if nearest else f"The settings are {', '.join(known)}."
+    word = name.lower()
+    near = [MEANT[word]] if word in MEANT else difflib.get_close_matches(word, SETTINGS, 1, 0.8)
+    hint = f"Did you mean {near[0]}?" if near else '"weightmill build --help" lists the settings.'
     return f"{name} is not a setting. {hint}"
 
 
@@ -80,18 +133,15 @@ def unfit_for_a_file(name: str) -> str | None:
 
 def validate(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that have a value, in their one spelling."""
-    problems, rules = Problems(), schema()["properties"]
-    values = {}
+    problems, values = Problems(), {}
     for name, value in given.items():
-        if name not in rules:
+        if name not in SETTINGS:
             problems.add(unknown_setting(str(name)))
         elif value is not None and value != "":
-            values[name] = _coerce(value, rules[name])
-            if not _conforms(values[name], rules[name]):
-                shown = (
-                    textwrap.shorten(str(value), 300) if isinstance(value, list | dict) else value
-                )
-                problems.add(f"{name}={shown} is not valid: expected {_expectation(rules[name])}.")
+            values[name] = _spelled(value, kind_of(name))
+            if not _conforms(values[name], SETTINGS[name].type):
+                shown = textwrap.shorten(str(value), 300) if type(value) in (list, dict) else value
+                problems.add(f"{name}={shown} is not valid: expected {_expected(kind_of(name))}.")
     if isinstance(stem := values.get("model_name"), str) and (fault := unfit_for_a_file(stem)):
         problems.add(f"model_name={stem!r} cannot be part of a file's name: {fault}.")
     if values.keys() >= MATRIX_SETTINGS:
@@ -105,19 +155,19 @@ def validate(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def resolve(given: Mapping[str, Any], folder: Path) -> Settings:
     """Relative paths are taken from `folder`."""
-    values: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in validate(given).items()
-        if name not in WORKFLOW_SETTINGS
-    }
-    for name in ("source", "quantized", "adapter"):
-        if name in values:
-            values[name] = locate(values[name], folder)
-    for name in ("imatrix", "calibration", "evaluation", "card", "chat_template"):
-        if name in values:
-            values[name] = absolute(values[name], folder)
-    values["cache_dir"] = absolute(values.get("cache_dir", DEFAULT_CACHE), folder)
-    return Settings(**{"source": str(EXAMPLE), **values})
+    values: dict[str, Any] = {}
+    for name, value in ({"cache_dir": DEFAULT_CACHE} | validate(given)).items():
+        form = kind_of(name).form
+        if name == "evaluation" and value.strip().lower() == NO_EVALUATION:
+            values[name] = NO_EVALUATION
+        elif name in WORKFLOW_SETTINGS:
+            continue
+        elif form in ("path", "location", "patterns"):
+            found = {"path": absolute, "location": locate, "patterns": _patterns}[form]
+            values[name] = found(value, folder)
+        else:
+            values[name] = tuple(value) if isinstance(value, list) else value
+    return Settings(**values)
 
 
 def absolute(text: str, folder: Path) -> str:
@@ -135,54 +185,73 @@ def locate(text: str, folder: Path) -> str:
     return absolute(text, folder)
 
 
-def _coerce(value: Any, rule: Mapping[str, Any]) -> Any:
-    """The value in the rule's type, or as it is for the rule to refuse."""
+def _patterns(text: str, folder: Path) -> str:
+    """The patterns themselves, or those of a file in the form of `--tensor-type-file`."""
+    path = absolute(text, folder)
+    if "=" in text and not os.path.isfile(path):
+        return text
+    if not os.path.isfile(path):
+        raise WeightmillError(
+            f"tensor_types holds {text}, which is not PATTERN=TYPE and not a file. Write, for "
+            "example, tensor_types=attn_v=q8_0,ffn_down=q6_k."
+        )
+    lines = read_text(Path(path), LARGEST_PATTERN_FILE_BYTES, "a file of types").splitlines()
+    words = [word for line in lines for word in re.sub(r"(^|\s)#.*", "", line).split()]
+    if not words:
+        raise WeightmillError(f"tensor_types names {path}, which holds no PATTERN=TYPE.")
+    return " ".join(words)
+
+
+def _conforms(value: Any, annotation: Any) -> bool:
+    try:
+        msgspec.convert(value, annotation)
+    except (msgspec.ValidationError, UnicodeError):
+        return False
+    return True
+
+
+def _spelled(value: Any, kind: Kind) -> Any:
+    """The value in its one spelling, or as it is if it has none."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if rule["type"] == "array":
-        items = [_coerce(item, rule["items"]) for item in _items(value)]
-        if not all(_conforms(item, rule["items"]) for item in items):
+    if item := kind.item:
+        items = [_spelled(each, item) for each in _items(value)]
+        if {type(each) for each in items} not in ({int}, {str}):
             return items
-        if rule.get("format") == "ordered":
+        order = item.notes.get("choices", ())
+        if kind.form == "ordered" or (order and not set(items) <= set(order)):
             return list(dict.fromkeys(items))
-        order = rule["items"].get("enum")
         return sorted(set(items), key=order.index if order else None)
-    if rule.get("format") == "assignments":
+    if kind.form == "patterns":
         words = list(_assignments(value))
         return " ".join(words).strip() if all(isinstance(word, str) for word in words) else value
     if not isinstance(value, str | Real):
         return value
     text = str(value)
     word = text.strip().lower()
-    if rule["type"] == "boolean":
+    if isinstance(kind.type, inspect.BoolType):
         return TRUTH.get(word, value)
-    if rule["type"] == "integer":
-        if re.fullmatch(r"0x[0-9a-f]{1,16}", word):
-            return int(word, 16)
-        if rule.get("format") == "size":
-            return value if (size := parse_size(text)) is None else size
-        is_whole = re.fullmatch(NUMBER, word) and Fraction(word).denominator == 1
-        return int(Fraction(word)) if is_whole else value
-    if "enum" in rule:
+    if not isinstance(kind.type, inspect.StrType):
+        return value if (number := _number(word, kind)) is None else number
+    if kind.form == "word":
         word = word.removeprefix("torch.").removesuffix(".0")
-        return word if word in rule["enum"] else ALIASES.get(word, word)
-    if rule.get("format") == "name":
-        text = text.strip()
-    return value if isinstance(value, float | bool) else text
+        plain = word.removeprefix("fit-")
+        return word.removesuffix(plain) + ALIASES.get(plain, plain)
+    if isinstance(value, float | bool):
+        return value
+    return text.strip() if kind.form == "name" else text
 
 
-def _conforms(value: Any, rule: Mapping[str, Any]) -> bool:
-    """The keywords that our schema uses. Importing jsonschema would slow every run."""
-    kind = {"array": list, "boolean": bool, "integer": int, "string": str}[rule["type"]]
-    if type(value) is not kind:
-        return False
-    if isinstance(value, list):
-        return len(value) >= rule["minItems"] and all(_conforms(i, rule["items"]) for i in value)
-    return (
-        ("enum" not in rule or value in rule["enum"])
-        and ("minimum" not in rule or value >= rule["minimum"])
-        and ("pattern" not in rule or re.fullmatch(rule["pattern"], str(value)) is not None)
-    )
+def _number(word: str, kind: Kind) -> float | None:
+    if re.fullmatch(r"0x[0-9a-f]{1,16}", word):
+        return int(word, 16)
+    if kind.form == "size":
+        return parse_size(word)
+    if not re.fullmatch(NUMBER, f"0{word}" if word.startswith(".") else word):
+        return None
+    number = Fraction(word)
+    is_whole = number.denominator == 1 and not isinstance(kind.type, inspect.FloatType)
+    return int(number) if is_whole else float(number)
 
 
 def _assignments(value: Any) -> Iterator[Any]:
@@ -205,20 +274,12 @@ def _items(value: Any) -> Iterator[Any]:
             yield item
 
 
-def _expectation(rule: Mapping[str, Any]) -> str:
-    if rule["type"] == "array":
-        choices = rule["items"].get("enum")
-        return f"some of {', '.join(choices)}" if choices else "layer numbers such as 0,3,10-20"
-    if "enum" in rule:
-        return f"one of {', '.join(map(str, rule['enum']))}"
-    if "pattern" in rule:
-        return "a name such as gpt-2"
-    if rule.get("format") == "assignments":
-        return "patterns with types, such as attn_v=q8_0"
-    if rule.get("format") == "size":
-        return "a size such as 5GiB or 500MB"
-    return {
-        "boolean": "true or false",
-        "integer": "a whole number above 0",
-        "string": "text (in YAML, put it in quotes)",
-    }[rule["type"]]
+def _expected(kind: Kind) -> str:
+    if item := kind.item:
+        return _expected(item).replace("one of", "some of")
+    if choices := kind.notes.get("choices") or getattr(kind.type, "values", None):
+        others = f", or such as {kind.notes['examples']}" if kind.notes.get("examples") else ""
+        return f"one of {', '.join(map(str, choices))}{others}"
+    is_switch = isinstance(kind.type, inspect.BoolType)
+    usual = "true or false" if is_switch else "text (in YAML, put it in quotes)"
+    return str(kind.notes.get("expected", usual))
