@@ -164,7 +164,7 @@ properties:
   targets:
     description: what a run with no target, or a row, builds
     type: array
-    items: {type: string, pattern: ^(model\.pap|model\.gguf|mmproj\.gguf|imatrix\.gguf|release|mlx|model\.ncnn\.param|model\.ncnn\.bin|model_tokenizer\.bin|ggml-model\.bin|bf16|merged|experts)$}
+    items: {type: string, pattern: ^(model\.pap|model\.gguf|mmproj\.gguf|imatrix\.gguf|release|mlx|model\.ncnn\.param|model\.ncnn\.bin|model_tokenizer\.bin|ggml-model\.bin|bf16|merged|experts|calibration|vllm|adapter\.gguf)$}
     minItems: 1
     default: [model.pap]
   verify: {description: whether a sheet's rows are verified, type: boolean, default: true}

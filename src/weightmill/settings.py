@@ -32,7 +32,7 @@ _FITTED = rf"fit-({'|'.join(GGUF_DTYPES)}|\d{{1,15}}(\.\d{{1,15}})?(bpw|[kmgt]i?
 _TARGETS = (
     *("model.pap", "model.gguf", "mmproj.gguf", "imatrix.gguf", "release", "mlx"),
     *("model.ncnn.param", "model.ncnn.bin", "model_tokenizer.bin", "ggml-model.bin"),
-    *("bf16", "merged", "experts"),
+    *("bf16", "merged", "experts", "calibration", "vllm", "adapter.gguf"),
 )
 
 # `form` says how people may spell a value, and `expected` what a refusal asks for.

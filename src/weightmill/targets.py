@@ -1,5 +1,6 @@
 """The targets: what each is called, what describes it and which settings it reads."""
 
+import os
 from dataclasses import dataclass
 
 from weightmill.errors import WeightmillError
@@ -27,7 +28,8 @@ TARGETS = {
             "model.pap",
             "weightmill.formats.pap.write",
             "serialize_weights",
-            ("dtype", "pap_version", "context_length"),
+            ("dtype", "pap_version", "context_length", "eos_token"),
+            files=("chat_template",),
             dtypes=("f32", "f16", "q8"),
         ),
         Target(
@@ -36,10 +38,10 @@ TARGETS = {
             "serialize_weights",
             (
                 *("dtype", "context_length", "gguf_pre_tokenizer"),
-                *("tensor_types", "task", "model_name"),
+                *("tensor_types", "task", "model_name", "eos_token"),
             ),
             dtypes=GGUF_DTYPES,
-            files=("imatrix",),
+            files=("imatrix", "calibration", "chat_template"),
         ),
         Target(
             "mmproj.gguf",
@@ -52,7 +54,22 @@ TARGETS = {
             "weightmill.formats.gguf.calibration",
             "serialize_weights",
             ("context_length", "gguf_pre_tokenizer", "task"),
-            files=("calibration",),
+            files=("calibration", "chat_template"),
+        ),
+        Target(
+            "calibration",
+            "weightmill.fitting.calibration",
+            "serialize_weights",
+            ("device",),
+            files=("calibration", "chat_template"),
+            is_folder=True,
+        ),
+        Target(
+            "adapter.gguf",
+            "weightmill.formats.gguf.adapter",
+            "serialize_weights",
+            ("dtype", "model_name"),
+            dtypes=(*FLOATS, "q8"),
         ),
         Target(
             "release",
@@ -61,15 +78,25 @@ TARGETS = {
             (
                 *("quants", "context_length", "gguf_pre_tokenizer"),
                 *("tensor_types", "task", "model_name", "max_file_size"),
+                *("eos_token", "system", "max_kl", "device"),
             ),
-            files=("imatrix", "evaluation"),
+            files=("imatrix", "calibration", "evaluation", "chat_template", "card"),
             is_folder=True,
         ),
         Target(
             "mlx",
             "weightmill.formats.mlx.write",
             "serialize_weights",
-            ("mlx_bits", "mlx_group_size"),
+            ("mlx_bits", "mlx_group_size", "eos_token", "model_name"),
+            files=("chat_template", "card"),
+            is_folder=True,
+        ),
+        Target(
+            "vllm",
+            "weightmill.formats.vllm.write",
+            "serialize_weights",
+            ("scheme", "eos_token", "model_name"),
+            files=("calibration", "chat_template", "card"),
             is_folder=True,
         ),
         Target(
@@ -98,7 +125,14 @@ TARGETS = {
             ("dtype",),
             dtypes=("f32", "f16", "q8"),
         ),
-        Target("bf16", "weightmill.formats.bf16.write", "dequantize_fp8", is_folder=True),
+        Target(
+            "bf16",
+            "weightmill.formats.bf16.write",
+            "dequantize_fp8",
+            ("eos_token",),
+            files=("chat_template",),
+            is_folder=True,
+        ),
         Target(
             "merged",
             "weightmill.formats.merged.write",
@@ -131,16 +165,37 @@ REVISIONS = {"source": "revision", "adapter": "adapter_revision", "quantized": "
 
 
 def check_dtype(target: Target, settings: Settings) -> None:
-    if target.dtypes and settings.dtype not in target.dtypes:
-        others = [other.name for other in TARGETS.values() if settings.dtype in other.dtypes]
+    dtype = "q4_k_m" if _is_fitted(settings.dtype) else settings.dtype  # as any mix
+    if target.dtypes and dtype not in target.dtypes:
+        others = [other.name for other in TARGETS.values() if dtype in other.dtypes]
         raise WeightmillError(
             f"{target.name} cannot hold dtype={settings.dtype}: choose one of "
             f"{', '.join(target.dtypes)}, or build {' or '.join(others)}."
         )
 
 
+def _is_fitted(dtype: str) -> bool:
+    return dtype.startswith("fit-")
+
+
 def _gguf_dtypes(target: Target, settings: Settings) -> tuple[str, ...]:
     return {"model.gguf": (settings.dtype,), "release": settings.quants}.get(target.name, ())
+
+
+def prerequisites(target: Target, settings: Settings) -> dict[str, str]:
+    """The targets that are built from `calibration` first, by the setting that then names each."""
+    if settings.calibration is None:
+        return {}
+    dtypes = _gguf_dtypes(target, settings)
+    named = {dtype for dtype in dtypes if not _is_fitted(dtype)}
+    first = {}
+    # Types of 8 bits and more use no matrix, but a release holds one for others to use.
+    if named - {*FLOATS, "q8"} or (named and (settings.tensor_types or target.name == "release")):
+        first["imatrix"] = "imatrix.gguf"
+    is_fed_back = target.name == "vllm" and settings.scheme == "w4a16"
+    if (is_fed_back or any(map(_is_fitted, dtypes))) and not os.path.isdir(settings.calibration):
+        first["calibration"] = "calibration"
+    return first
 
 
 def needs_calibration(target: Target, settings: Settings) -> bool:

@@ -8,6 +8,7 @@ from support import snakemake
 from weightmill.configuration.models import Models
 from weightmill.configuration.sheet import read_sheet
 from weightmill.errors import WeightmillError
+from weightmill.targets import TARGETS
 
 CLEAN = "name\tsource\tdtype\nNA\tmy model\tq8\n007\t\tf16\n"
 
@@ -92,8 +93,7 @@ def test_a_sheet_that_cannot_be_read(tmp_path, content, message):
 @pytest.mark.parametrize(
     "name",
     [
-        "bf16",
-        "Model.pap",
+        "Model.pap.sha256",
         "summary.tsv",
         "../up",
         ".",
@@ -110,7 +110,7 @@ def test_a_name_that_cannot_be_a_folder(tmp_path, name):
     assert row.refusal
 
 
-@pytest.mark.parametrize("name", ["mlx", "release", "mmproj.gguf", "imatrix.gguf", "a <1B>", "a b"])
+@pytest.mark.parametrize("name", [*TARGETS, "a <1B>", "a b"])
 def test_a_name_that_stored_sheets_may_have(tmp_path, name):
     (row,) = read(tmp_path, f"name\tdtype\n{name}\t\n")
     assert (row.name, row.refusal) == (name, None)
@@ -177,7 +177,7 @@ def test_bad_rows_do_not_stop_the_others(tmp_path):
         "name\tsource\tdtype\ttargets",
         "missing\t./nowhere\t\t",
         f"mistyped\t{NATIVE}\tq9\t",
-        f"bf16\t{NATIVE}\t\t",
+        f"bf16.steps\t{NATIVE}\t\t",
         f"good\t{LLAMA}\tq8\tmodel.pap, model.gguf",
     )
     run = snakemake(tmp_path, "sheet", "--keep-going", check=False, verify="false")
@@ -185,12 +185,12 @@ def test_bad_rows_do_not_stop_the_others(tmp_path):
     rows = summary(tmp_path)
     assert "nowhere" in rows["missing", "model.pap"]["error"]
     assert "line 3: dtype=q9 is not valid" in rows["mistyped", "model.pap"]["error"]
-    assert "bf16 is the name of a target" in rows["bf16", "model.pap"]["error"]
+    assert "is the name of a file" in rows["bf16.steps", "model.pap"]["error"]
     for target in ("model.pap", "model.gguf"):
         output = tmp_path / "output" / "good" / target
         assert rows["good", target]["sha256"] == assert_published(output)
         assert json.loads(output.with_name(f"{target}.provenance.json").read_bytes())["settings"]
-    assert not (tmp_path / "output" / "bf16").exists()
+    assert not (tmp_path / "output" / "bf16.steps").exists()
 
 
 def test_a_missing_sheet_or_row_is_named(tmp_path):
@@ -198,3 +198,14 @@ def test_a_missing_sheet_or_row_is_named(tmp_path):
     write_sheet(tmp_path, "name", "first")
     run = snakemake(tmp_path, "output/frist/model.pap", check=False)
     assert "has no row named frist. It has: first." in run.text
+
+
+def test_a_row_and_a_target_of_one_name_never_overwrite_each_other(tmp_path):
+    write_sheet(tmp_path, "name", "bf16", "model.pap")
+    snakemake(tmp_path, "output/bf16/model.pap", "output/model.pap")
+    for target in ("output/bf16", "output/model.pap/model.pap"):
+        run = snakemake(tmp_path, target, check=False)
+        assert run.returncode and "Traceback" not in run.text
+    assert "Rename the row" in run.text
+    assert_published(tmp_path / "output" / "bf16" / "model.pap")
+    assert_published(tmp_path / "output" / "model.pap")

@@ -126,22 +126,36 @@ class Models:
             )
             return Model(name, folder, self.main.settings, refusal)
         try:
-            named = {key: row for row in self.rows for key in (row.name, Path(row.folder).name)}
+            if name in self._named:
+                return self._named[name]
         except WeightmillError as error:
             return Model(name, folder, self.main.settings, str(error))
         names = ", ".join(model.name for model in self.rows)
         refusal = f"{self.sheet} has no row named {name}. It has: {names or 'none'}."
-        return named.get(name) or Model(name, folder, self.main.settings, refusal)
+        return Model(name, folder, self.main.settings, refusal)
+
+    @cached_property
+    def _named(self) -> dict[str, Model]:
+        return {key: row for row in self.rows for key in (row.name, Path(row.folder).name)}
 
     def _of_row(self, row: Row) -> Model:
-        settings, refusal = self.main.settings, row.refusal
+        settings = self.main.settings
+        refusal = misnamed = row.refusal or self._refuse_taken(row.name)
         try:
             settings = resolve(overlay(self.given, row.cells), Path.cwd())
         except WeightmillError as error:
             refusal = refusal or str(error)
         # A name that is refused is never made a path.
-        folder = f"{self.main.folder}{f'.line-{row.line}' if row.refusal else row.name}/"
+        folder = f"{self.main.folder}{f'.line-{row.line}' if misnamed else row.name}/"
         if refusal:
             refusal = f"{self.sheet}, line {row.line}: {refusal}"
         uses_example = self.main.uses_example and "source" not in row.cells and not refusal
         return Model(row.name, folder, settings, refusal, uses_example)
+
+    def _refuse_taken(self, name: str) -> str | None:
+        """A row and a target may have one name. The first to be built keeps the path."""
+        if not (self.output_dir / f"{name}.provenance.json").exists():
+            return None
+        if not (self.output_dir / name).exists():
+            return None
+        return f"{self.main.folder}{name} is a target that has been built. Rename the row."

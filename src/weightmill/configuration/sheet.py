@@ -26,14 +26,9 @@ COMMENT = ("#", "```")
 # In a first column of notes, "#1 pick" and "#best" are notes.
 COMMENT_AMONG_NOTES = re.compile(r"#+(\s+\D|$)")
 
-BESIDE_TARGETS = ("", ".sha256", ".provenance.json", ".verify.json", ".verify.failed.json")
-# Sheets are older than these targets, so a row may have such a name, and the target gives way.
-YIELDING_TARGETS = {"mlx", "release", "mmproj.gguf", "imatrix.gguf"}
-RESERVED = {
-    SUMMARY,
-    *(name + ending for name in set(TARGETS) - YIELDING_TARGETS for ending in BESIDE_TARGETS),
-    *(f"{name}.steps" for name in {*TARGETS, *YIELDING_TARGETS}),
-}
+BESIDE_TARGETS = (".sha256", ".provenance.json", ".verify.json", ".verify.failed.json", ".steps")
+RESERVED = {SUMMARY, *(name + ending for name in TARGETS for ending in BESIDE_TARGETS)}
+YIELDING_TARGETS: set[str] = set()
 PATH_VARIABLE = re.compile(r"<[a-z][a-z0-9_]*>")
 READ_BY_SNAKEMAKE = re.compile(rf"\{{[^}}]*\}}?|{PATH_VARIABLE.pattern}")
 
@@ -203,7 +198,7 @@ def _refuse_name(name: str) -> str | None:
     if not name:
         return "The row has no name."
     if name.lower() in RESERVED:
-        return f"{name} is the name of a target, so it cannot be a row's. Rename the row."
+        return f"{name} is the name of a file that a build writes. Rename the row."
     if found := READ_BY_SNAKEMAKE.search(name):
         return f"Snakemake would read the {found[0]} in {name} as a variable. Rename the row."
     if fault := unfit_for_a_file(name):
