@@ -9,7 +9,7 @@ from urllib.parse import quote
 import yaml
 
 from weightmill import __version__
-from weightmill.formats.gguf.card import HUB
+from weightmill.formats.cards.front import HUB
 from weightmill.progress import human_size
 from weightmill.release.facts import MODELFILE, PLOT, TABLE, Facts
 from weightmill.release.table import Row
@@ -64,10 +64,10 @@ def _commands(*lines: Sequence[str]) -> str:
 
 
 def _front_matter(facts: Facts) -> str:
-    card, licences = facts.card, facts.card.license.split(",")
+    card, licences = facts.card, list(facts.card.licenses)
     bases = [facts.quantises] if facts.quantises else list(card.base_models)
     matter = {
-        "license": licences if licences[1:] else card.license,
+        "license": licences if licences[1:] else "".join(licences),
         "license_name": card.license_name,
         "license_link": card.license_link,
         "language": list(card.languages),
@@ -96,7 +96,7 @@ def _introduction(facts: Facts) -> str:
     if facts.card.base_models and not facts.quantises:
         subject += f", which is based on {links(facts.card.base_models)}"
     context = f", with a context of {facts.context:,} tokens" if facts.context else ""
-    licence = facts.card.license_name or facts.card.license
+    licence = facts.card.license_name or ",".join(facts.card.licenses)
     return f"GGUF files of {subject}. llama.cpp runs them as `{facts.architecture}`{context}. " + (
         f"The licence is {_text(licence)}." if licence else "The source states no licence."
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from weightmill.formats.gguf.card import Card
+from weightmill.formats.cards.front import Card
 
 Task = Literal["generate", "embed", "rerank", "translate"]
 TABLE, PLOT, CARD, MODELFILE = "quality.tsv", "quality.svg", "README.md", "Modelfile"

@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
@@ -14,14 +13,16 @@ from typing import Any
 from gguf import Keys, PoolingType
 
 from weightmill.errors import WeightmillError, warn
+from weightmill.formats.cards.front import read_card
+from weightmill.formats.cards.licences import licence_files
 from weightmill.formats.gguf import imatrix, projector
 from weightmill.formats.gguf.calibration import open_text
-from weightmill.formats.gguf.card import Card, card_in, read_card
+from weightmill.formats.gguf.card import card_in, published_model
 from weightmill.formats.gguf.derived import quantized
 from weightmill.formats.gguf.model import GgufModel
 from weightmill.formats.gguf.naming import file_stem, model_name
 from weightmill.formats.gguf.source import is_gguf
-from weightmill.formats.gguf.write import exact_layout, release_files, release_model, source_model
+from weightmill.formats.gguf.write import exact_layout, release_files, source_model
 from weightmill.formats.inputs import Sources
 from weightmill.gguf_types import by_llama_quantize, label
 from weightmill.layout import Batch, Derived, Folder
@@ -37,15 +38,19 @@ from weightmill.targets import REVISIONS
 UNNAMED = "model"
 # Of the usual encoding in each type that llama-quantize makes, by the start of its name.
 _LEAST_BITS = {"iq1": 1.56, "tq1": 1.68, "iq2": 2.06, "tq2": 2.06, "iq3": 3.06, "mxf": 4.25}
-_LICENCE_FILE = re.compile(r"LICEN[CS]E[\w.-]*", re.IGNORECASE)
 
 
 def describe(sources: Sources, settings: Settings) -> Folder:
     name = model_name(settings) or UNNAMED
     with _sifted_warnings():
         source = source_model(sources, settings)
-        card = card_in(source.fields) if is_gguf(settings.source) else read_card(sources)
-        model = release_model(source, settings, card)
+        card = read_card(
+            sources,
+            card_in({k: f.value for k, f in source.fields.items()})
+            if is_gguf(settings.source)
+            else None,
+        )
+        model = published_model(source, settings, card)
         models = [_model(sources, replace(settings, dtype=t), name, model) for t in settings.quants]
         others = [*_projector(sources, settings, name), *_matrix(settings)]
     fields = {key: field.value for key, field in {**source.fields, **source.tokenizer}.items()}
@@ -76,7 +81,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     else:
         exact = list(exact_layout(sources, settings, source))
         reference = Derived("measure_reference", exact, (digest_of(text), task))
-    return Folder([*models, *others], _licence(sources, settings, card), reference, facts)
+    return Folder([*models, *others], licence_files(sources, card), reference, facts)
 
 
 @contextmanager
@@ -114,15 +119,6 @@ def _matrix(settings: Settings) -> Iterator[Batch]:
     if settings.imatrix is not None:
         layout = imatrix.matrix_layout(imatrix.read_matrix(Path(settings.imatrix)))
         yield Batch("importance matrix", {imatrix.FILE_NAME: list(layout)})
-
-
-def _licence(sources: Sources, settings: Settings, card: Card) -> dict[str, bytes]:
-    """The file that the card's link to its licence names, if it is one beside the card."""
-    name = card.license_link.removeprefix("./")
-    if is_gguf(settings.source) or not _LICENCE_FILE.fullmatch(name):
-        return {}
-    path = sources.file(name, role="adapter") or sources.file(name)
-    return {name: path.read_bytes()} if path and path.is_file() else {}
 
 
 def _task(fields: Mapping[str, Any], architecture: str) -> tuple[Task, str | None]:

@@ -6,20 +6,22 @@ from dataclasses import replace
 
 from gguf import GGUFValue, GGUFValueType, Keys
 
-from weightmill.errors import WeightmillError, warn
+from weightmill.errors import WeightmillError
 from weightmill.formats.gguf.model import GgufModel
 from weightmill.gguf_types import label
-from weightmill.settings import Settings
+from weightmill.settings import NO_NAME, Settings
 from weightmill.sources.checkpoints.files import is_unicode
 
 LONGEST_STEM = 200  # of a file name's 255 bytes
-_PHI3_TOKENS = {"</s>", "<unk>", "<s>", "<|endoftext|>"}
+UNNAMED = "model"
+# llama.cpp drops the spaces after special tokens if it finds this in a model's name.
+_STRIPPING = re.compile("(phi)-?(3)", re.IGNORECASE)
 
 
 def model_name(settings: Settings) -> str | None:
     """Never a local folder's name, which would make the bytes depend on where the source lies."""
     if settings.model_name is not None or os.path.isabs(settings.source):
-        return None if settings.model_name in ("", "none") else settings.model_name
+        return None if settings.model_name in ("", NO_NAME) else settings.model_name
     return settings.source.rpartition("/")[2]
 
 
@@ -40,35 +42,14 @@ def named(model: GgufModel, settings: Settings) -> GgufModel:
         return model
     if not is_unicode(name):
         raise WeightmillError(f"model_name={name!a} is not UTF-8 text.")
-    name = _harmless(name, model, is_chosen=settings.model_name is not None)
-    if name is None:
-        return model
-    field = {Keys.General.NAME: GGUFValue(name, GGUFValueType.STRING)}
+    field = {Keys.General.NAME: GGUFValue(_harmless(name, model), GGUFValueType.STRING)}
     is_copied = Keys.General.ARCHITECTURE in model.fields
     return replace(model, fields={**({} if is_copied else field), **model.fields, **field})
 
 
-def _says_phi3(name: str) -> bool:
-    return "phi-3" in name.lower() or "phi3" in name.lower()
-
-
-def _harmless(name: str, model: GgufModel, *, is_chosen: bool) -> str | None:
-    """llama.cpp drops the spaces after special tokens if a model's name says that it is Phi-3."""
+def _harmless(name: str, model: GgufModel) -> str:
+    """The name, spelt so that llama.cpp tokenises as it does under the model's own."""
     own = model.fields.get(Keys.General.NAME)
-    is_phi3 = own is not None and _says_phi3(str(own.value))
-    tokens = model.tokenizer.get(Keys.Tokenizer.LIST)
-    if tokens is None or _says_phi3(name) == is_phi3:
-        return name
-    if is_phi3:
-        warn(f'The model is named "{name} (Phi-3)": llama.cpp needs that to tokenise it rightly.')
-        return f"{name} (Phi-3)"
-    fault = f"llama.cpp would take a model named {name} for Phi-3"
-    if not is_chosen:
-        warn(f"{fault}, whose tokenizer this is not. The file has no name unless you set one.")
-        return None
-    if _PHI3_TOKENS.difference(tokens.value):
-        raise WeightmillError(
-            f"{fault}, and fail to load it. Choose a model_name without phi-3 or phi3 in it."
-        )
-    warn(f"{fault}, and drop the spaces after its special tokens.")
-    return name
+    if own is None or not _STRIPPING.search(str(own.value)):
+        return _STRIPPING.sub(r"\1 \2", name) if Keys.Tokenizer.LIST in model.tokenizer else name
+    return name if _STRIPPING.search(name) else f"{name} (Phi-3)"

@@ -1,0 +1,1 @@
+"""What travels with the weights when they are published: a model card and the licences."""
