@@ -22,7 +22,7 @@ def verify(capsys):
 
     def run(file, source, *flags, fully=False):
         capsys.readouterr()
-        small = [] if fully else ["--verify-memory", "1MB"]
+        small = [] if fully else ["--verify-memory", "1MB", "--allow-incomplete"]
         status = main(["verify", *map(str, (file, "--source", source, *flags)), *small])
         printed = capsys.readouterr()
         return status, printed.out if "--json" in flags else printed.out + printed.err
@@ -119,7 +119,8 @@ def test_a_file_of_whisper_quantize(tmp_path, verify):
     ours, theirs = build(tmp_path, "ggml-model.bin", source=source), tmp_path / "q5.bin"
     subprocess.run([require("whisper-quantize"), ours, theirs, "q5_0"], capture_output=True)
     status, text = verify(theirs, source)
-    assert (status, "Not run: transcript" in text) == (0, True), text
+    assert (status, "incomplete. Not run: transcript" in text) == (0, True), text
+    assert verify(theirs, source, fully=True)[0] == 3
 
 
 def test_errors_are_not_verdicts(tmp_path, chat, verify):

@@ -24,8 +24,8 @@ from weightmill.formats.gguf.header import (
     read_header,
 )
 from weightmill.formats.inputs import Sources
-from weightmill.formats.whisper import verify as whisper_checks
 from weightmill.runtime import llama_cpp
+from weightmill.verification import whisper as whisper_checks
 
 GGUF_HARMLESS = r"general\.(name|file_type|quantization_version)|tokenizer\.chat_templates"
 # Of a tokenizer that is no BPE, llama.cpp does not read the name of its pre-tokenizer.

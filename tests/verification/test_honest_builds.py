@@ -11,8 +11,8 @@ from planting import check, edit_bytes, edited, failed, in_fp8, judge, statuses,
 from support import VECTORS, build, require, sha256
 from whisper_models import tiny_whisper
 
-from weightmill.formats.whisper.verify import word_error_rate
 from weightmill.verification.document import read_document
+from weightmill.verification.whisper import word_error_rate
 
 SAMPLE = Path(__file__).parent / "model.pap.verify.json"
 

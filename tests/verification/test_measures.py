@@ -182,7 +182,7 @@ def test_the_document_stays_small_when_very_many_tensors_fail():
     wrong = dict.fromkeys(names[::2], Weight(two, "f32"))
     result = run("tensors", lambda: check_tensors(dict.fromkeys(names, one), wrong))
     assert result.figures["faulty_tensors"] == len(names)
-    assert len(json.dumps(document("bf16", None, "", [result], {}, {}), indent=1)) < 25_000
+    assert len(json.dumps(document("bf16", None, "", [result], {}, {}, {}), indent=1)) < 25_000
 
 
 def test_a_large_tensor_is_checked_in_little_memory(tmp_path):
@@ -195,7 +195,7 @@ import pathlib, sys
 from weightmill.settings import Settings
 from weightmill.formats.inputs import Sources
 from weightmill.verification.verify import verify
-settings = Settings(sys.argv[1], sys.argv[2])
+settings = Settings(source=sys.argv[1], cache_dir=sys.argv[2])
 assert verify("bf16", pathlib.Path("output/bf16"), Sources(settings), settings)["passed"]
 print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
@@ -232,7 +232,7 @@ def test_the_tightest_cgroup_counts(tmp_path, monkeypatch, line, folder, limit, 
 def test_installing_a_runtime_changes_what_is_available(tmp_path, monkeypatch):
     from importlib.metadata import version
 
-    chosen = Settings("source", "cache")
+    chosen = Settings(source="source", cache_dir="cache")
     monkeypatch.setenv("PATH", str(tmp_path))
     before = tools.available("model.gguf", chosen)
     assert (before["llama-results"], before["torch"]) == (None, version("torch"))
@@ -245,8 +245,8 @@ def test_what_is_available_is_known_without_heavy_imports():
 import sys
 from weightmill.settings import Settings
 from weightmill.verification.tools import available
-assert "safetensors" in available("merged", Settings("source", "cache"))
-assert "whisper-cli" in available("ggml-model.bin", Settings("source", "cache"))
+assert "safetensors" in available("merged", Settings(source="source", cache_dir="cache"))
+assert "whisper-cli" in available("ggml-model.bin", Settings(source="source", cache_dir="cache"))
 assert not {"numpy", "gguf", "torch"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,10 +20,11 @@ from weightmill.sources.checkpoints.suggestions import similar_path
 from weightmill.targets import REVISIONS, TARGETS
 from weightmill.verification.checks import Recognised
 from weightmill.verification.folders import SUMS, sha256
-from weightmill.verification.tools import checks_file, checks_module
-from weightmill.verification.verify import verify
+from weightmill.verification.tools import CHECKS
+from weightmill.verification.verify import checks_of, verify
 
-PASSED, FAILED = 0, 1
+EXIT_STATUS = {"passed": 0, "failed": 1, "incomplete": 3}
+INNER_PROVENANCE = "provenance.json"
 # Those that no file shows. Each flag is the setting of its name.
 SETTINGS = {
     "source": ("S", "what the file was made from: a checkpoint, an adapter, a hub id or a GGUF"),
@@ -35,6 +36,9 @@ SETTINGS = {
     "context_length": ("TOKENS", "the context, if it was lowered on purpose"),
     "task": ("TASK", "generate, embed or rerank, if the source does not show it"),
     "gguf_pre_tokenizer": ("NAME", "llama.cpp's name for it, if weightmill does not recognise it"),
+    "chat_template": ("FILE", "the Jinja template that took the place of the source's"),
+    "eos_token": ("TOKEN", "the token that was made to end a turn"),
+    "accept": ("LOSSES", "the losses in spite of which the file was built"),
     "verify_memory": ("SIZE", "the memory that running the model may take"),
 }
 # A figure of each check that says how near the file is to the source.
@@ -48,6 +52,8 @@ HEADLINES = {
     "scores": "largest difference {largest_score_error:.2g}",
     "generation": "same top token at {top1_agreement:.1%}",
     "transcript": "word error rate {word_error_rate:.0%}",
+    "ollama": "{conversations} conversations as in the source's template",
+    "picture": "least cosine {least_cosine:.5f}",
 }
 
 
@@ -59,7 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print the result as verify.json has it"
     )
-    parser.epilog = "Exits with 0 if the file passes, 1 if it fails, and 2 on an error."
+    parser.add_argument(
+        "--allow-incomplete", action="store_true", help="exit with 0 if no check that ran failed"
+    )
+    parser.epilog = (
+        "Exits with 0 if the file passes, 1 if it fails, 2 on an error, and 3 if no check failed "
+        "but some could not run."
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -79,16 +91,16 @@ def main(args: argparse.Namespace) -> int:
         print_json(document)
     else:
         print_lines(_lines(args.file, document))
-    return PASSED if document["passed"] else FAILED
+    return 0 if args.allow_incomplete and document["passed"] else EXIT_STATUS[document["status"]]
 
 
 def _recognised(path: Path, settings: Settings) -> Recognised:
-    """The first format, in the order of the targets, that knows the file."""
-    for name in TARGETS:
-        if not checks_file(name).exists():
+    """The first format that knows the file."""
+    for name in CHECKS:
+        if not find_spec(f"weightmill.{CHECKS[name].module}"):
             continue
         try:
-            found: Recognised | None = import_module(checks_module(name)).recognise(path, settings)
+            found: Recognised | None = checks_of(name).recognise(path, settings)
         except WeightmillError:  # It is of this format, and the checks will say how it is damaged.
             if not os.access(path, os.R_OK):
                 raise
@@ -101,17 +113,25 @@ def _recognised(path: Path, settings: Settings) -> Recognised:
     )
 
 
+def _provenance(path: Path) -> Mapping[str, Any] | None:
+    """That beside the file, if it is of these bytes, or that inside a folder."""
+    beside = path.with_name(f"{path.name}.provenance.json")
+    summed = path / SUMS if path.is_dir() else path
+    if not summed.is_file():
+        return None
+    if beside.is_file() and (recorded := read_provenance(beside))["sha256"] == sha256(summed):
+        return recorded
+    # The check of the folder's checksums covers this one.
+    return read_provenance(path / INNER_PROVENANCE) if (path / INNER_PROVENANCE).is_file() else None
+
+
 def _recorded(path: Path, target: str, settings: Settings) -> dict[str, Any]:
-    """The settings and hub commits in the provenance beside the file, if it is of these bytes."""
-    beside, summed = path.with_name(f"{path.name}.provenance.json"), path / SUMS
-    if not beside.is_file() or (path.is_dir() and not summed.is_file()):
-        return {}
-    recorded = read_provenance(beside)
-    if recorded["sha256"] != sha256(summed if path.is_dir() else path):
+    """The settings and hub commits that the file's provenance records."""
+    if (recorded := _provenance(path)) is None:
         return {}
     # The file may come from anyone, so it chooses no path and only its target's own settings.
-    names = [n for n in TARGETS[target].settings if recorded["settings"].get(n) not in (None, "")]
-    values = {name: recorded["settings"][name] for name in names}
+    own = {n: recorded["settings"].get(n) for n in (*TARGETS[target].settings, "accept")}
+    values = {name: value for name, value in own.items() if value not in (None, "", [])}
     for role, revision in REVISIONS.items():
         origin = recorded["inputs"].get(role)
         if origin and origin["repo"] and origin["repo"] == getattr(settings, role):
@@ -123,10 +143,11 @@ def _recorded(path: Path, target: str, settings: Settings) -> dict[str, Any]:
 def _lines(file: str, document: Mapping[str, Any]) -> Iterator[str]:
     checks = document["checks"]
     yield from table([(check["name"], check["status"], _detail(check)) for check in checks])
+    yield from (f"Accepted loss {loss}: {text}" for loss, text in document["accepted"].items())
     if not document["passed"]:
         yield f"{file} failed verification."
     elif skipped := [check["name"] for check in checks if check["status"] == "not run"]:
-        yield f"{file} passed the checks that ran. Not run: {', '.join(skipped)}."
+        yield f"The verification of {file} is incomplete. Not run: {', '.join(skipped)}."
     else:
         yield f"{file} passed every check."
 
@@ -134,5 +155,5 @@ def _lines(file: str, document: Mapping[str, Any]) -> Iterator[str]:
 def _detail(check: Mapping[str, Any]) -> str:
     if check["status"] == "passed":
         with suppress(KeyError, TypeError):  # a format may have figures of its own
-            return HEADLINES[check["name"]].format(**check["figures"])
+            return HEADLINES[check["name"].rpartition(" ")[2]].format(**check["figures"])
     return " ".join((check["reason"] or "").split()) if check["status"] == "failed" else ""

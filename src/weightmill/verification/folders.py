@@ -17,6 +17,8 @@ from weightmill.verification.checks import Finding
 from weightmill.verification.fields import field_faults
 
 SUMS = "SHA256SUMS"
+# What Snakemake, git and a download from the hub add to a folder.
+LEFT_BY_TOOLS = (".snakemake_timestamp", ".git", ".gitattributes", ".cache")
 
 
 def sha256(path: Path) -> str:
@@ -32,9 +34,8 @@ def starts_with(path: Path, magic: bytes) -> bool:
 
 
 def files_in(folder: Path) -> set[str]:
-    """Without the marker that Snakemake leaves in a folder output."""
-    paths = (path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix() for path in paths} - {".snakemake_timestamp"}
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {name.as_posix() for name in names if name.parts[0] not in LEFT_BY_TOOLS}
 
 
 def check_sums(folder: Path) -> Finding:

@@ -1,48 +1,68 @@
-"""What verification of a target would use. A change here makes a cached result stale."""
+"""Where each target's checks are, and what they use. This loads no library: every run asks."""
 
-import ast
 import os
 import shutil
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass
 
 from weightmill.settings import Settings
 from weightmill.store.libraries import version
-from weightmill.targets import TARGETS
 from weightmill.verification.memory import capacity
 
 
+@dataclass(frozen=True)
+class Checks:
+    """The module has `recognise(path, settings)`, which knows a file of its format when it sees
+    one, and the function `plan(path, sources, settings)`, which gives the checks by name.
+    """
+
+    module: str
+    libraries: tuple[str, ...]
+    programs: tuple[str, ...] = ()
+    plan: str = "plan"
+
+
+_TORCH = ("torch", "transformers", "peft")
+_TEXT = ("tokenizers", "sentencepiece", *_TORCH)
+_GGUF = ("gguf", "jinja2", *_TEXT)
+_FOLDER = ("safetensors", *_TEXT)
+_LLAMA_CPP = ("llama-tokenize", "llama-results", "llama-embedding", "llama-completion")
+_NCNN = Checks("verification.ncnn", _TEXT)
+
+# A file is offered to each in this order, so the formats that say most of themselves come first.
+CHECKS = {
+    "model.pap": Checks("verification.pap", (*_TEXT, "jinja2")),
+    "adapter.gguf": Checks("verification.gguf.adapter", _GGUF, _LLAMA_CPP),
+    "model.gguf": Checks("verification.gguf.model", _GGUF, _LLAMA_CPP),
+    "mmproj.gguf": Checks("verification.gguf.model", _GGUF, _LLAMA_CPP, "projector_plan"),
+    "release": Checks("release.verify", _GGUF, (*_LLAMA_CPP, "ollama")),
+    "mlx": Checks("verification.mlx", (*_FOLDER, "mlx", "mlx-lm")),
+    "vllm": Checks("verification.vllm", (*_FOLDER, "compressed-tensors")),
+    "model.ncnn.param": _NCNN,
+    "model.ncnn.bin": _NCNN,
+    "model_tokenizer.bin": Checks("verification.ncnn", _TEXT, plan="tokenizer_plan"),
+    "ggml-model.bin": Checks(
+        "verification.whisper", ("tokenizers", *_TORCH), ("whisper-cli", "espeak-ng")
+    ),
+    "bf16": Checks("verification.bf16", _FOLDER),
+    "merged": Checks("verification.merged", ("safetensors",)),
+    "experts": Checks("verification.experts", ("safetensors",)),
+}
+
+
 def available(target: str, settings: Settings) -> dict[str, str | None]:
-    """An identity for each library and program, or None where it is not installed."""
+    """An identity for each library and program, or None where it is not installed.
+
+    A change in it makes a cached result stale.
+    """
     found = libraries(target)
-    found.update({name: _program(name) for name in _declared(target, "PROGRAMS")})
+    found.update({name: _program(name) for name in CHECKS[target].programs})
     if "torch" in found:
         found["memory"] = str(settings.verify_memory or capacity())
     return found
 
 
 def libraries(target: str) -> dict[str, str | None]:
-    names = _declared(target, "LIBRARIES")
-    # The source itself may be an adapter, so the settings don't tell whether PEFT is needed.
-    return {name: version(name) for name in (*names, *(["peft"] if "torch" in names else []))}
-
-
-def checks_module(target: str) -> str:
-    return TARGETS[target].module.rpartition(".")[0] + ".verify"
-
-
-def checks_file(target: str) -> Path:
-    return Path(__file__).parents[2].joinpath(*checks_module(target).split(".")).with_suffix(".py")
-
-
-@cache
-def _declared(target: str, constant: str) -> tuple[str, ...]:
-    """Read and not imported: every run asks, and the module's imports take most of a second."""
-    for statement in ast.parse(checks_file(target).read_bytes()).body:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) if name == constant:
-                return tuple(ast.literal_eval(value))
-    return ()
+    return {name: version(name) for name in CHECKS[target].libraries}
 
 
 def _program(name: str) -> str | None:

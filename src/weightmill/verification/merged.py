@@ -32,7 +32,6 @@ from weightmill.verification.shards import (
     read_shards,
 )
 
-LIBRARIES = ("safetensors",)
 MTP_SHARD = re.compile(r"mtp-\d+\.safetensors")
 
 

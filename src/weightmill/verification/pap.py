@@ -42,7 +42,6 @@ from weightmill.verification.tokens import (
     source_tokenizers,
 )
 
-LIBRARIES = ("tokenizers", "sentencepiece", "torch", "transformers", "jinja2")
 RUNTIME = "weightmill's runner"
 # Version 1 records no family, and has a head of its own even when tied.
 HARMLESS_IN_VERSION_1 = "family|tied|tie_weights"

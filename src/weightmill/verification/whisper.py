@@ -37,8 +37,6 @@ from weightmill.verification.reference import (
 from weightmill.verification.tensors import check_tensors
 from weightmill.verification.tokens import check_vocabulary
 
-LIBRARIES = ("tokenizers", "torch", "transformers")
-PROGRAMS = ("whisper-cli", "espeak-ng")
 # ggml's number for a file whose matrices have each type. Quantised ones add 1000 per version.
 FILE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2002, "q4_1": 2003, "q8_0": 2007, "q5_0": 2008}
 FILE_TYPES |= {"q5_1": 2009, **{f"q{bits}_k": 2008 + bits for bits in range(2, 7)}}

@@ -51,7 +51,6 @@ from weightmill.verification.tokens import (
     source_tokenizers,
 )
 
-LIBRARIES = ("tokenizers", "sentencepiece", "torch", "transformers")
 Parsed = TypeVar("Parsed")
 ROTARY_TABLES = {"rope_cos": np.cos, "rope_sin": np.sin}
 TABLE_ERROR = 1e-6  # a few roundings to float32 of values near 1

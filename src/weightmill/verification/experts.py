@@ -17,7 +17,6 @@ from weightmill.verification.difference import same_bytes
 from weightmill.verification.folders import check_sums, differing_keys, document_faults, read_shard
 from weightmill.verification.tensors import check_tensors
 
-LIBRARIES = ("safetensors",)
 HARMLESS = "out_dir|src_dir"  # where the packer wrote and read
 
 

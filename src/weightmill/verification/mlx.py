@@ -41,7 +41,6 @@ from weightmill.verification.source import Rederived
 from weightmill.verification.tensors import check_tensors
 from weightmill.verification.tokens import check_vocabulary
 
-LIBRARIES = ("safetensors", "tokenizers", "sentencepiece", "torch", "transformers", "mlx", "mlx-lm")
 # The tensors are held to the quantisation's keys. mlx_lm.convert keeps auto_map, and may cast.
 ELSEWHERE = r"(.*\.)?(quantization(_config)?|auto_map)(\..*)?|(.*\.)?(torch_)?dtype"
 

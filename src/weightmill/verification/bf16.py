@@ -31,7 +31,6 @@ from weightmill.verification.shards import (
 )
 from weightmill.verification.source import Rederived
 
-LIBRARIES = ("safetensors", "tokenizers", "sentencepiece", "torch", "transformers")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
