@@ -1,6 +1,6 @@
-"""Train a small LoRA that gives SmolLM2 a new name. Usage: finetune.py FOLDER"""
+"""Train a small LoRA that gives SmolLM2 a new name."""
 
-import sys
+import argparse
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -38,4 +38,6 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="where the adapter is saved")
+    main(parser.parse_args().folder)

@@ -16,7 +16,7 @@ LOSSES = {
     "routing": "The runtime chooses or weighs experts in another way than the source.",
     "pictures": "The runtime prepares pictures in another way than the source.",
     "task": "The runtime does not do the task that the source was made for.",
-    "runtime_limits": "The runtime's own command line cannot run this model as it is.",
+    "runtime_limits": "The runtime misreads a part of this output unless it is told more.",
     "adapter": "An adapter that lay beside the weights was not merged.",
 }
 

@@ -170,10 +170,11 @@ def test_an_mlx_checkpoint_passes_through(tmp_path, clean, capfd):
         build(tmp_path, "bf16", source=source)
 
 
-def test_scales_of_another_type_pass_through_with_a_warning(tmp_path, capfd):
+def test_scales_of_another_type_pass_through_only_if_accepted(tmp_path):
     source = mlx_checkpoint(tmp_path / "mlx", mx.float16)
-    output = build(tmp_path, "experts", source=source)
-    assert "scales is F16" in capfd.readouterr().err
+    with pytest.raises(WeightmillError, match=r"scales is F16.*accept=runtime_limits"):
+        build(tmp_path, "experts", source=source)
+    output = build(tmp_path, "experts", source=source, accept="runtime_limits")
     given = load_file(source / "model.safetensors")["model.layers.1.mlp.switch_mlp.up_proj.scales"]
     assert (output / "compute_buffers/layer01.up_proj.scales.bin").read_bytes() == raw(given)
     index = read_json(output / "compute_buffers/layer01.up_proj.index.json")

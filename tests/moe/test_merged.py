@@ -207,9 +207,7 @@ def test_refusals(tmp_path, source, quantized):
     refused("without its description")
 
 
-def test_rotations_travel_with_a_folder_and_nothing_with_a_single_file(
-    tmp_path, source, quantized, capfd
-):
+def test_rotations_travel_with_a_folder_and_nothing_with_a_single_file(tmp_path, source, quantized):
     held, rotation = load(quantized), "optional/quarot.safetensors"
     given = fp8.save(tmp_path / "given", held, stem="quant_model_weights")
     optional = {"quarot": {"rotation_map": {"global_rotation": rotation}}}
@@ -220,8 +218,35 @@ def test_rotations_travel_with_a_folder_and_nothing_with_a_single_file(
     output = build(tmp_path, "merged", source=source, quantized=given)
     assert files_of(output)[rotation] == files_of(given)[rotation]
     assert read_json(output / DESCRIPTION)["optional"] == optional
-    assert "will lack" not in capfd.readouterr().err
 
-    build(tmp_path, "merged", source=source, quantized=given / "quant_model_weights.safetensors")
+    single = given / "quant_model_weights.safetensors"
+    with pytest.raises(WeightmillError, match="files in optional/"):
+        build(tmp_path, "merged", source=source, quantized=single)
+    write_json(given / DESCRIPTION, dict.fromkeys(held, "W8A8"))
+    build(tmp_path, "merged", source=source, quantized=single)
     assert not {rotation, "notes.md"} & set(files_of(output))
-    assert "files in optional/, which output/merged will lack" in capfd.readouterr().err
+
+
+def test_other_methods_are_told_of_the_added_layers_or_refused(tmp_path, source, quantized):
+    def merged(**scheme):
+        config = read_json(quantized / "config.json") | {"quantization_config": scheme}
+        given = fp8.save(tmp_path / scheme["quant_method"], load(quantized), config)
+        output = build(tmp_path, "merged", source=source, quantized=given)
+        return read_json(output / "config.json")["quantization_config"]
+
+    rules = merged(quant_method="gptq", dynamic={"+:.*": {"bits": 8}})["dynamic"]
+    assert list(rules) == [r"-:model\.layers\.3\.", "+:.*"]
+    with pytest.raises(WeightmillError, match=r"quant_method hqq.*accept=runtime_limits"):
+        merged(quant_method="hqq")
+
+
+@pytest.mark.parametrize("target", ["bf16", "merged", "experts"])
+def test_licences_travel_and_local_names_do_not(tmp_path, source, quantized, target):
+    for folder in (source, quantized):
+        config = read_json(folder / "config.json") | {"_name_or_path": "clients/initech"}
+        write_json(folder / "config.json", config)
+        (folder / "USE_POLICY.md").write_text("Be good.")
+    output = build(tmp_path, target, source=source, quantized=quantized)
+    assert (output / "USE_POLICY.md").read_text() == "Be good."
+    assert (output / "SHA256SUMS").read_text().count("USE_POLICY") == 1
+    assert not any(b"initech" in path.read_bytes() for path in output.glob("*.json"))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightmill.formats import safetensors, shards
+from weightmill.formats.cards.folder import publishable
 from weightmill.formats.inputs import Sources
 from weightmill.layout import Batch, Folder, nbytes
 from weightmill.settings import Settings
@@ -33,7 +34,8 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     warn_of_absent_mtp(checkpoint.config, mtp_prefixes(checkpoint.config, checkpoint.tensors))
     weights = sources.weights(checkpoint)
     warn_of_unsaved_rows(checkpoint, sources.opened["source"])
-    return layout(checkpoint, weights)
+    folder = layout(checkpoint, weights)
+    return Folder(folder.batches, publishable(sources, folder.small_files))
 
 
 def layout(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> Folder:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.formats import safetensors
+from weightmill.formats.cards.folder import publishable
 from weightmill.formats.experts.folder import (
     BLOB_SUMMARY,
     Dims,
@@ -17,6 +18,7 @@ from weightmill.formats.inputs import Sources
 from weightmill.formats.safetensors import Member
 from weightmill.formats.shards import json_file
 from weightmill.layout import Batch, Folder, Piece, Section, nbytes
+from weightmill.losses import refuse
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.experts import PARTS, PROJECTIONS, Layer
 from weightmill.sources.checkpoints.names import SPLIT_META
@@ -48,12 +50,13 @@ class Segment(NamedTuple):
 
 
 def describe(sources: Sources, settings: Settings) -> Folder:
-    return layout(select(sources, settings), settings)
+    folder = layout(select(sources, settings), settings)
+    return Folder(folder.batches, publishable(sources, folder.small_files))
 
 
 def layout(layers: Mapping[int, Layer], settings: Settings) -> Folder:
     dims = _common_dims(layers, settings)
-    _warn_about_limits(layers, dims, settings)
+    _check_limits(layers, dims, settings)
     writers = {"files": _expert_files, "buffers": _buffers, "blobs": _blob}
     batches, strides = [], set()
     for number, layer in layers.items():
@@ -207,18 +210,14 @@ def _dims(projection: str, matrices: list[Tensor], settings: Settings) -> Dims:
     return Dims(hidden, inner, len(matrices), settings.expert_group_size, settings.expert_bits)
 
 
-def _warn_about_limits(layers: Mapping[int, Layer], dims: Dims, settings: Settings) -> None:
-    if tuple(settings.expert_layouts) == Settings.expert_layouts:
-        warn(
-            "Vates' command line reads the blobs layout, which the default leaves out. For it, "
-            "set expert_layouts=blobs, or files,buffers,blobs for all three."
-        )
+def _check_limits(layers: Mapping[int, Layer], dims: Dims, settings: Settings) -> None:
     firsts = [matrices[0] for layer in layers.values() for matrices in layer.values()]
     odd = [m.scales for m in firsts if isinstance(m, Packed) and m.scales.dtype != "BF16"]
     if odd:
-        warn(
-            f"{odd[0].name} is {odd[0].dtype}, and passes through as that. mlx_streaming reads "
-            "scales and biases as BF16: pack from the unquantised checkpoint to get those."
+        refuse(
+            "runtime_limits",
+            f"{odd[0].name} is {odd[0].dtype}, and mlx_streaming would read it as BF16. Pack from "
+            "the unquantised checkpoint to get BF16 scales and biases.",
         )
     if (dims.bits, dims.group_size) != (settings.expert_bits, settings.expert_group_size):
         warn(

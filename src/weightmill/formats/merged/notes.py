@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from weightmill.dtypes import FLOATS
-from weightmill.errors import WeightmillError, warn
+from weightmill.errors import WeightmillError
 from weightmill.formats.shards import json_file
+from weightmill.losses import refuse
 from weightmill.sources.checkpoints import mtp
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
@@ -53,7 +54,7 @@ def noted_as_float(
     config = copy.deepcopy(dict(quantized.config))
     if not described:
         for scheme in _schemes(config):
-            _exempt(scheme, modules, quantized)
+            _exempt(scheme, modules, prefixes, quantized)
     if MODELOPT in quantized.companions:
         document = read_json(quantized.companions[MODELOPT])
         if isinstance(document.get("quantization"), dict):
@@ -77,15 +78,22 @@ def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [scheme for scheme in found if isinstance(scheme, dict)]
 
 
-def _exempt(scheme: dict[str, Any], modules: list[str], quantized: Checkpoint) -> None:
+def _exempt(
+    scheme: dict[str, Any], modules: list[str], prefixes: tuple[str, ...], quantized: Checkpoint
+) -> None:
     method = str(scheme.get("quant_method"))
     keys = {key for key in _OTHER_LISTS if isinstance(scheme.get(key), list)}
     if method in EXEMPTIONS:
         keys.add(EXEMPTIONS[method])
-    if not keys:
-        warn(
-            f"config.json has no list of unquantised modules that we know for quant_method "
-            f"{method}. Tell your runtime that the added layers are not quantised."
+    if method == "gptq":  # whose rules are patterns, of which the first that matches counts
+        skipped: dict[str, Any] = {f"-:{re.escape(prefix)}": {} for prefix in prefixes}
+        rules = scheme.get("dynamic")
+        scheme["dynamic"] = skipped | (rules if isinstance(rules, dict) else {})
+    elif not keys and "quant_method" in scheme:
+        refuse(
+            "runtime_limits",
+            f"weightmill knows no list of unquantised modules for quant_method {method}, so a "
+            "runtime would take the added layers to be quantised.",
         )
     head = quantized.tensors.get("lm_head.weight")
     for key in sorted(keys):

@@ -8,6 +8,7 @@ from typing import Any
 
 from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.formats import safetensors, shards
+from weightmill.formats.cards.folder import publishable
 from weightmill.formats.inputs import Sources
 from weightmill.formats.merged.notes import OPTIONAL, needs_optional, noted_as_float
 from weightmill.layout import Batch, Folder, Piece, nbytes
@@ -43,7 +44,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     if settings.mtp_prefix is None:
         _require_same_model(source, quantized)
         mtp.warn_of_absent_mtp(source.config, prefixes)
-    return layout(quantized, source, prefixes, added, settings)
+    return layout(sources, source, prefixes, added, settings)
 
 
 def added_tensors(
@@ -54,12 +55,13 @@ def added_tensors(
 
 
 def layout(
-    quantized: Checkpoint,
+    sources: Sources,
     source: Checkpoint,
     prefixes: tuple[str, ...],
     added: Mapping[str, Tensor],
     settings: Settings,
 ) -> Folder:
+    quantized = sources.quantized
     # All under the prefixes goes, so that no scale of a quantised MTP layer outlives its weight.
     kept = {n: tensor for n, tensor in quantized.tensors.items() if not n.startswith(prefixes)}
     moving = [shards.member(n, tensor, source.tensors.get(n)) for n, tensor in added.items()]
@@ -87,6 +89,7 @@ def layout(
 
     small = shards.companions(quantized) | noted_as_float(quantized, source, prefixes, added)
     small[_index_name(quantized)] = shards.index(quantized, weight_map, total_size)
+    small = publishable(sources, small)
     batches = [Batch(shard, {shard: pieces}) for shard, pieces in files.items()]
     # A single file's neighbours may be anything, and the hub gives only the files that we know.
     has_folder = quantized.hub is None and not _is_one_file(str(settings.quantized))
@@ -94,9 +97,9 @@ def layout(
     if others := {p.name: [p] for p in found if p.name not in files and p.name not in small}:
         batches.append(Batch("other files", others))
     if needs_optional(quantized) and not any(name.startswith(f"{OPTIONAL}/") for name in others):
-        warn(
-            f"The description of {quantized.label} refers to files in {OPTIONAL}/, which "
-            "output/merged will lack. Set quantized to a local folder that has them."
+        raise WeightmillError(
+            f"The description of {quantized.label} refers to files in {OPTIONAL}/, without which "
+            "the weights are wrong. Set quantized to a local folder that has them."
         )
     return Folder(batches, small)
 
