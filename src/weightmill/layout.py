@@ -76,4 +76,3 @@ class Folder:
     facts: object = None  # what those files say of the source
     documents: Documents | None = None  # files that are written last, from measurements
     provenance: str | None = None  # the name of a copy of the provenance inside the folder
-    upload_as: str | None = None  # the hub id in the `hf upload` line that ends the run

@@ -69,6 +69,10 @@ class Documents:
         """`job.folder` holds the output's other files. A refusal leaves the old output in place."""
         raise NotImplementedError
 
+    def closing(self, job: Job) -> Sequence[str]:
+        """Lines that end each run which publishes the folder, or finds it up to date."""
+        return ()
+
 
 class Unmeasured(Exception):
     """The layout is asked for again once these steps have run."""
