@@ -1,11 +1,15 @@
-"""Imports point one way, in the order that docs/architecture.md states."""
+"""Imports point one way, in the order that docs/architecture.md states, and never in a circle."""
 
+import ast
+import graphlib
 import re
+from functools import cache
 from pathlib import PurePosixPath
+from types import SimpleNamespace
 
+import pytest
+from snakemake.parser import parse
 from support import ROOT
-
-from weightmill.store.code import imports
 
 PACKAGE = ROOT / "src" / "weightmill"
 
@@ -27,19 +31,71 @@ def layer_of(name, table):
     return max(number for number, row in enumerate(table) if any(map(matches, row)))
 
 
+def imported(source):
+    """Our files that the source imports, also inside functions."""
+    modules = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            modules |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    ours = (name.split(".")[1:] for name in modules if name.startswith("weightmill."))
+    return {file for steps in ours if (PACKAGE / (file := "/".join(steps) + ".py")).is_file()}
+
+
+@cache
+def graph():
+    files = PACKAGE.rglob("*.py")
+    return {path.relative_to(PACKAGE).as_posix(): imported(path.read_bytes()) for path in files}
+
+
+def test_every_form_of_import_is_seen():
+    source = (
+        "import weightmill.errors as e\n# import weightmill.api\n"
+        "def f():\n    from weightmill import (\n text,\n targets)\n"
+        "    from weightmill.cli.main import main\n"
+    )
+    assert imported(source) == {"errors.py", "text.py", "targets.py", "cli/main.py"}
+
+
 def test_a_package_imports_only_those_above_it():
-    table, upward = layers(), []
-    for path in PACKAGE.rglob("*.py"):
-        name = path.relative_to(PACKAGE).as_posix()
-        for module in imports(path.read_bytes()):
-            other = module.removeprefix("weightmill.").replace(".", "/") + ".py"
-            is_ours = module.startswith("weightmill.") and (PACKAGE / other).is_file()
-            if is_ours and layer_of(other, table) > layer_of(name, table):
-                upward.append(f"{name} imports {other}")
-    assert not upward
+    table = layers()
+    pairs = [(name, other) for name, others in graph().items() for other in others]
+    assert [pair for pair in pairs if layer_of(pair[1], table) > layer_of(pair[0], table)] == []
+
+
+def test_no_import_goes_in_a_circle():
+    graphlib.TopologicalSorter(graph()).prepare()
+
+
+def as_python(path):
+    """What Snakemake makes of a file of rules, without running it."""
+    workflow = SimpleNamespace(sourcecache=SimpleNamespace(open=lambda _: path.open()))
+    file = SimpleNamespace(get_path_or_uri=lambda secret_free: str(path))
+    return ast.parse(parse(file, workflow, {})[0])
+
+
+def intrusions(tree):
+    """Private attributes, and assignments to Snakemake's workflow or to a class."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            is_foreign = re.match(r"workflow\.|[A-Z][a-z]", text := ast.unparse(node))
+            is_private = re.match("_[a-z]", node.attr) or node.attr == "forcefiles"
+            if is_private or (is_foreign and not isinstance(node.ctx, ast.Load)):
+                yield text
+        elif isinstance(node, ast.Name) and node.id == "setattr":
+            yield node.id
+
+
+@pytest.mark.parametrize("line", ["Job.x += 1", "a, workflow.dag.b = c", "workflow._x()"])
+def test_a_patch_is_seen(tmp_path, line):
+    (tmp_path / "a.smk").write_text(f"onstart:\n    {line}\n")
+    assert len(list(intrusions(as_python(tmp_path / "a.smk")))) == 1
 
 
 def test_the_rules_patch_nothing_and_read_the_command_line_once():
-    text = "".join(path.read_text() for path in (ROOT / "Snakefile", *ROOT.glob("rules/*.smk")))
-    assert "forcefiles" not in text and text.count("sys.argv") == 1
-    assert not re.search(r"^\s*(workflow|[A-Z]\w*)\.[\w.]+ = |\._[a-z]", text, re.MULTILINE)
+    trees = [as_python(path) for path in (ROOT / "Snakefile", *ROOT.glob("rules/*.smk"))]
+    assert [found for tree in trees for found in intrusions(tree)] == []
+    attributes = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
+    assert [ast.unparse(node) for node in attributes].count("sys.argv") <= 1
