@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import statistics
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +16,8 @@ from benchmarks.rows import Row
 from weightmill.tensors.kernels.backend import active
 
 Results = dict[str, dict[str, Any]]  # by group: hardware, rows and costs
-MET, MISSED = "#2b7bba", "#d1495b"
+BLUE = "#2b7bba"
+KERNEL = "Kernel: "
 
 
 def hardware() -> str:
@@ -76,51 +76,75 @@ def targets_table(rows: list[Row]) -> str:
     return _table(["Measure", "Ours", "Reference", "Ratio", "Target", "Met"], *map(_cells, rows))
 
 
-def _costs_table(results: Results) -> str:
-    lines = [["Command", "Runs", "Wall, s", "CPU, s", "Largest process, MB", "Peak disk, MB"]]
-    for group in results.values():
-        for name, costs in group["costs"].items():
-            wall, cpu, memory, disk = (
-                statistics.median(cost[key] for cost in costs)
-                for key in ("wall", "cpu", "memory", "disk")
-            )
-            figures = [f"{wall:.2f}", f"{cpu:.2f}", f"{memory / 1e6:,.0f}", f"{disk / 1e6:,.0f}"]
-            lines.append([name, str(len(costs)), *figures])
+def _comparison(row: Row) -> str:
+    if row.against == "the limit":
+        return ""
+    if row.faster_by:
+        return f"{row.ratio:.1f}x as fast as {row.against}"
+    return f"{row.ratio:.2f}x {row.against}"
+
+
+def _builds_table(rows: list[Row]) -> str:
+    lines = [["Build", "Ours", "Compared"]]
+    for measure in dict.fromkeys(row.measure for row in rows):
+        same = [row for row in rows if row.measure == measure]
+        ours = f"{_number(same[0].ours)} {same[0].unit}"
+        lines.append([measure, ours, "; ".join(filter(None, map(_comparison, same)))])
     return _table(*lines)
+
+
+def _kernels_tables(rows: list[Row]) -> list[str]:
+    """Times as fast: ggml's encoders by type and vector width, then the others."""
+    grid: dict[str, dict[str, str]] = {}
+    others = [["Kernel", "Times as fast", "As"]]
+    for row in rows:
+        name = row.measure.removeprefix(KERNEL)
+        if row.against == "ggml":
+            encoding, variant = re.split(r",? ", name, maxsplit=1)
+            grid.setdefault(encoding, {})[variant] = f"{row.ratio:.1f}"
+        else:
+            others.append([name, f"{row.ratio:.1f}", row.against])
+    columns = list(dict.fromkeys(variant for cells in grid.values() for variant in cells))
+    lines = [[name, *(cells.get(each, "") for each in columns)] for name, cells in grid.items()]
+    return [_table(["Times as fast as ggml", *columns], *lines), _table(*others)]
 
 
 def page(results: Results) -> str:
     machines: dict[str, list[str]] = {}
     for name, group in results.items():
         machines.setdefault(group["hardware"], []).append(name)
+    rows = _rows(results)
+    kernels = [row for row in rows if row.measure.startswith(KERNEL)]
     sections = [
-        "# Benchmark results",
-        "`python -m benchmarks` writes this page. "
-        "[benchmarks/README.md](../benchmarks/README.md) gives the method.",
-        *(f"Hardware for {', '.join(names)}: {machine}." for machine, names in machines.items()),
-        "![Each measure against its target](benchmarks.png)",
-        targets_table(_rows(results)),
-        "## Medians of each command",
-        _costs_table(results),
+        "# Benchmarks",
+        "`python -m benchmarks` writes this page, by [this method](../benchmarks/README.md). "
+        "`benchmarks.json` has each run's time, memory and disk, and the libraries' versions.",
+        *(
+            f"Groups {', '.join(names)}: {machine.partition(', Linux')[0]}."
+            for machine, names in machines.items()
+        ),
+        "![How many times as fast each build is as its peer](benchmarks.png)",
+        _builds_table([row for row in rows if row not in kernels]),
+        "## Kernels",
+        *_kernels_tables(kernels),
     ]
     return "\n\n".join(sections) + "\n"
 
 
 def _plot(rows: list[Row]) -> Figure:
-    judged = [(row, row.margin) for row in rows if row.margin is not None]
-    figure = Figure((10, 1.2 + 0.24 * len(judged)), layout="constrained")
+    raced = [row for row in rows if row.faster_by and not row.measure.startswith(KERNEL)]
+    figure = Figure((10, 1.2 + 0.26 * len(raced)), layout="constrained")
     axes = figure.subplots()
-    for place, (row, margin) in enumerate(judged):
-        axes.barh(place, margin - 1, left=1, height=0.7, color=MET if margin >= 1 else MISSED)
+    for place, row in enumerate(raced):
+        axes.barh(place, row.ratio - 1, left=1, height=0.7, color=BLUE)
         text = f" {_number(row.ours)} against {_number(row.reference)} {row.unit}"
-        axes.text(max(margin, 1), place, text, va="center", fontsize=8)
-    labels = [f"{row.measure} / {row.against}" for row, _ in judged]
-    axes.set_yticks(range(len(judged)), labels, fontsize=8)
-    margins = [1, *(margin for _, margin in judged)]
+        axes.text(max(row.ratio, 1), place, text, va="center", fontsize=8)
+    labels = [f"{row.measure} / {row.against}" for row in raced]
+    axes.set_yticks(range(len(raced)), labels, fontsize=8)
+    ratios = [1, *(row.ratio for row in raced)]
     axes.set_xscale("log", base=2)
-    axes.set(xlim=(min(margins) / 1.5, max(margins) * 6), ylim=(len(judged), -1))
+    axes.set(xlim=(min(ratios), max(ratios) * 4), ylim=(len(raced), -1))
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Times better than the target (left of 1 is a miss)")
+    axes.set_xlabel("Times as fast")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
