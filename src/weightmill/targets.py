@@ -87,7 +87,7 @@ TARGETS = {
             "mlx",
             "weightmill.formats.mlx.write",
             "serialize_weights",
-            ("mlx_bits", "mlx_group_size", "eos_token", "model_name"),
+            ("mlx_bits", "mlx_group_size", "context_length", "eos_token", "model_name"),
             files=("chat_template", "card"),
             is_folder=True,
         ),
