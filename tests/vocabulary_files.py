@@ -19,10 +19,10 @@ def vocabulary_gguf(path, vocabulary, pre_tokenizer=None):
     return {key.removeprefix("tokenizer.ggml."): field.value for key, field in fields.items()}
 
 
-def llama_ids(path, text):
-    """Without BOS and EOS: llama-tokenize adds either both of them or, with no BOS, neither."""
+def llama_ids(path, text, program="llama-tokenize", framed=False):
+    """llama-tokenize adds either both of them or, with no BOS, neither."""
     prompt = path.with_suffix(".txt")
     prompt.write_bytes(text.encode())
-    flags = ["--no-escape", "--ids", "--log-disable", "--no-bos"]
-    said = run([require("llama-tokenize"), "-m", path, "-f", prompt, *flags])
+    flags = ["--no-escape", "--ids", "--log-disable", *["--no-bos"] * (not framed)]
+    said = run([require(str(program)), "-m", path, "-f", prompt, *flags])
     return json.loads(said.text.splitlines()[-1])

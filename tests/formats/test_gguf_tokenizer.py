@@ -1,5 +1,6 @@
-"""llama-tokenize gives the ids of the source's tokenizer, or the build says why it may not."""
+"""llama-tokenize gives the ids of the source's tokenizer, or the build is refused."""
 
+import json
 import os
 import random
 import shutil
@@ -7,15 +8,17 @@ import subprocess
 import sys
 
 import pytest
+import vocabulary_files
 from gguf_files import fields_of, write_gguf
 from models import END, QWEN_SPLIT, tiny_model
 from sentencepiece import SentencePieceProcessor
-from support import ROOT, require
+from support import ROOT, current_llama_cpp, require
 from tokenizer_files import SAMPLES, byte_bpe, sentencepiece_model, splitting_on, write_json
-from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
-from weightmill.errors import WrongTarget
+from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf import splitting as gguf_splitting
+from weightmill.losses import accepting
 from weightmill.runtime import llama_cpp
 
 ROWS = 2048
@@ -85,7 +88,7 @@ def test_each_known_splitting_gives_the_same_ids(
     tokenizer = byte_bpe(pre_tokenizer, 900, whole_text=True, ignore_merges=ignore_merges)
     path = with_tokenizer(source, tokenizer)
     assert fields_of(path)["tokenizer.ggml.pre"] == name
-    assert ("warning" in capsys.readouterr().err) == (name in INEXACT_AT)
+    assert "warning" not in capsys.readouterr().err
     samples = [text.lower() for text in SAMPLES] if "B" in INEXACT_AT.get(name, "") else SAMPLES
     if name == "tiny_aya":
         samples = ["".join(c for c in text if not c.isnumeric()) for text in samples]
@@ -93,13 +96,15 @@ def test_each_known_splitting_gives_the_same_ids(
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_on_random_text_only_what_is_warned_of_differs(source, name):
+def test_on_random_text_both_judges_differ_only_at_the_documented_limits(source, name):
     pairs = [first + second for first in FRAGMENTS for second in FRAGMENTS]
     whole = name in WHOLE_WORDS
     tokenizer = byte_bpe(splitting_on(*PATTERNS[name]), ROWS, True, pairs, ignore_merges=whole)
     safe = [fragment for fragment in FRAGMENTS if fragment not in INEXACT_AT.get(name, "")]
     text = "".join(random.Random(0).choices(safe, k=10_000))
-    assert llama_ids(with_tokenizer(source, tokenizer), [text]) == source_ids(tokenizer, [text])
+    path = with_tokenizer(source, tokenizer)
+    for program in ("llama-tokenize", current_llama_cpp() / "llama-tokenize"):
+        assert vocabulary_files.llama_ids(path, text, program) == tokenizer.encode(text).ids
 
 
 def test_the_patterns_are_those_that_transformers_writes():
@@ -189,25 +194,84 @@ def test_a_normalizer_that_llama_cpp_lacks_is_refused(source):
         with_tokenizer(source, tokenizer)
 
 
-def test_small_differences_are_warned_of(source, capsys):
-    tokenizer = byte_bpe(ignore_merges=True)
+def test_what_published_tokenizers_have_gets_no_warning(source, capsys):
+    tokenizer = byte_bpe(ignore_merges=True)  # to no effect: its merges make every token
     tokenizer.normalizer = normalizers.NFC()
-    tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
+    marks = [AddedToken("<mask>", lstrip=True), AddedToken("<a>", rstrip=True)]
+    tokenizer.add_special_tokens(marks)
     tokenizer.post_processor = processors.TemplateProcessing(
         f"<mask> {END} $A", None, [("<mask>", 320), (END, 0)]
     )
-    with_tokenizer(source, tokenizer)
-    warnings = capsys.readouterr().err
-    for cause in ("ignore_merges", "NFC", "lstrip", "the source uses '<mask>'"):
-        assert cause in warnings
+    (source / "chat_template.jinja").write_text(f"<mask>{END}<a>{{{{ messages[1].content }}}}")
+    path, prompt = with_tokenizer(source, tokenizer), [f"<mask>{END}<a>{SAMPLES[2]}"]
+    assert llama_ids(path, prompt) == [tokenizer.encode(prompt[0], add_special_tokens=False).ids]
+    assert "warning" not in capsys.readouterr().err
 
 
-def test_sentencepiece_differences_are_warned_of(source, capsys):
-    model = sentencepiece_model(byte_fallback=False, remove_extra_whitespaces=True, vocab_size=200)
-    with_pieces(source, model, chat_template="{{ messages }}", legacy=False)
-    warnings = capsys.readouterr().err
-    for cause in ("extra spaces", "256 byte tokens", "follows a special token"):
-        assert cause in warnings
+def _whole_word(tokenizer, source):
+    document = json.loads(tokenizer.to_str())
+    document["model"]["vocab"]["millstone"] = 320
+    document["model"]["ignore_merges"] = True
+    return Tokenizer.from_str(json.dumps(document))
+
+
+def _compatible(tokenizer, source):
+    tokenizer.normalizer = normalizers.NFKC()
+
+
+def _stripping_word(tokenizer, source):
+    tokenizer.add_tokens([AddedToken("millstone", rstrip=True)])
+
+
+def _stripping_marker(tokenizer, source):
+    tokenizer.add_special_tokens([AddedToken("<end>", rstrip=True)])
+    (source / "chat_template.jinja").write_text("{{ messages[1].content }}<end>\n.")
+
+
+def _two_starts(tokenizer, source):
+    tokenizer.post_processor = processors.TemplateProcessing(f"{END} {END} $A", None, [(END, 0)])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (_whole_word, "ignore_merges, which shows on 'millstone'"),
+        (_compatible, "NFKC"),
+        (_stripping_word, "rstrip"),
+        (_stripping_marker, "rstrip"),
+        (_two_starts, "only with BOS and EOS"),
+    ],
+)
+def test_other_ids_are_refused_unless_accepted(source, change, cause):
+    tokenizer = byte_bpe()
+    tokenizer = change(tokenizer, source) or tokenizer
+    with pytest.raises(WeightmillError, match=f"{cause}.*accept=tokenization"):
+        with_tokenizer(source, tokenizer)
+    with accepting(["tokenization"]):
+        path = write_gguf(source)
+    text = ["millstone <end>\n\ufb01"]
+    assert llama_ids(path, text) != source_ids(tokenizer, text)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"remove_extra_whitespaces": True}, "extra spaces"),
+        ({"byte_fallback": False, "vocab_size": 200}, "256 byte tokens"),
+        ({"model_type": "unigram"}, "no byte fallback"),
+    ],
+)
+def test_sentencepiece_differences_are_refused(source, options, cause):
+    with pytest.raises(WeightmillError, match=f"{cause}.*accept=tokenization"):
+        with_pieces(source, sentencepiece_model(**options))
+
+
+def test_a_stop_token_without_room_is_refused(source):
+    tokenizer = byte_bpe()
+    tokenizer.add_special_tokens(["<a>", "<b>", "<c>"])
+    write_json(source / "generation_config.json", {"eos_token_id": [320, 321, 322]})
+    with pytest.raises(WeightmillError, match=r"run past '<c>'.*accept=stop_tokens"):
+        with_tokenizer(source, tokenizer)
 
 
 def test_special_tokens_and_templates_are_carried_whatever_the_hash_seed(source):
@@ -224,6 +288,7 @@ def test_special_tokens_and_templates_are_carried_whatever_the_hash_seed(source)
     assert fields["tokenizer.ggml.eos_token_id"] == 0
     assert fields["tokenizer.ggml.padding_token_id"] == 320
     assert fields["tokenizer.ggml.eot_token_id"] == 321
+    assert list(fields["tokenizer.ggml.eos_token_ids"]) == [0, 321, 322]
     assert fields["tokenizer.ggml.add_bos_token"] is False
     assert fields["tokenizer.ggml.token_type"][319:324] == [1, 3, 3, 3, 5]
     assert fields["tokenizer.chat_template"] == "default!"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -147,3 +148,9 @@ def test_bos_and_eos_are_spelled_alike_whatever_their_names(tmp_path):
 def test_an_id_beyond_the_file_is_refused(piece_codec):
     with pytest.raises(WeightmillError, match="no token 352"):
         piece_codec.decode([352])
+
+
+@pytest.mark.parametrize("change", [{"add_bos": False}, {"kind": "unigram"}])
+def test_what_the_command_line_would_run_with_other_ids_is_refused(change):
+    with pytest.raises(WeightmillError, match="accept=runtime_limits"):
+        ncnn_tokenizer.layout(replace(llama2_like("<unk>", "<s>", "</s>"), **change))

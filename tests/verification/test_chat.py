@@ -20,7 +20,6 @@ from support import VECTORS, build, require
 from weightmill.formats.gguf import tokenizer as gguf_tokenizer
 from weightmill.sources.checkpoints import names
 from weightmill.sources.tokenizers import declarations
-from weightmill.verification.conversation import rendered
 
 SMALL = {"verify_memory": "1MB"}  # so that nothing but the tokenizer runs
 ID = "tokenizer.ggml.{}_token_id".format
@@ -43,6 +42,7 @@ FAULTS = {
     "eos": ({ID("eos"): 321}, "vocabulary token_ids", "eos_token_id is 321"),
     "bos": ({ID("bos"): 323}, "vocabulary token_ids", "prompt 'conversation'"),
     "eot": ({ID("eot"): 321}, "vocabulary", "would not stop at token 322"),
+    "Ollama's stops": ({"tokenizer.ggml.eos_token_ids": [0]}, "vocabulary", "eos_token_ids"),
     "dropped template": ({"tokenizer.chat_template": None}, "vocabulary token_ids", "absent"),
     "other template": (
         {"tokenizer.chat_template": TEMPLATE.replace("<|done|>", "")},
@@ -98,11 +98,6 @@ def test_the_space_that_llama_cpp_adds_is_a_note(tmp_path, capsys):
     assert failed(document) == set()
     assert check(document, "token_ids")["figures"]["same_ids"] == 9
     assert "puts a space after each special token" in capsys.readouterr().err
-
-
-def test_a_template_that_refuses_a_system_turn_gets_none():
-    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
-    assert rendered(refusal + "{{ messages[0].content }}", {}) == "How many sacks came in today?"
 
 
 def test_the_reference_is_what_transformers_finds_by_itself(tmp_path, tiny, monkeypatch):

@@ -4,7 +4,13 @@ import pytest
 from tokenizer_files import byte_bpe, vocabulary_in
 from transformers import PreTrainedTokenizerFast
 
-from weightmill.sources.tokenizers.chat import Conversation, Unrenderable, render
+from weightmill.sources.tokenizers.chat import (
+    QUESTION,
+    Conversation,
+    Unrenderable,
+    example_prompt,
+    render,
+)
 
 MESSAGES = [
     {"role": "system", "content": "Sois bref <b>é</b>."},
@@ -72,3 +78,8 @@ def test_a_template_stays_in_its_sandbox(template):
 def test_a_template_that_is_malformed_or_passes_a_limit_gives_nothing(template, words):
     with pytest.raises(Unrenderable, match=words):
         render(template, {}, [Conversation(MESSAGES)])
+
+
+def test_a_template_that_refuses_a_system_turn_gets_none():
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    assert example_prompt(refusal + "{{ messages[0].content }}", {}) == QUESTION

@@ -36,7 +36,7 @@ def test_roles_by_name_win_over_ids_in_the_config(folder, file, eos):
 def test_declared_tokens_get_the_ids_that_transformers_gives(folder):
     from transformers import AutoTokenizer
 
-    names = {"pad_token": "[PAD]", "additional_special_tokens": ["<new>"], "add_bos_token": True}
+    names = {"pad_token": "[PAD]", "additional_special_tokens": ["<new>"]}
     names |= {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": END}
     write_json(folder / "tokenizer_config.json", names)
     vocabulary, reference = vocabulary_in(folder), AutoTokenizer.from_pretrained(folder)
@@ -64,7 +64,7 @@ def test_a_fine_tune_may_rename_a_reserved_piece(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(control_symbols=["[control_3]"]))
     renamed = {"3": {"content": "<|im_start|>", "special": True}}
     write_json(tmp_path / "tokenizer_config.json", {"added_tokens_decoder": renamed})
-    assert Codec(vocabulary_in(tmp_path, 512)).encode("<|im_start|>") == [3]
+    assert Codec(vocabulary_in(tmp_path, 512)).encode("<|im_start|>", False) == [3]
 
 
 def test_a_token_beyond_the_embedding_is_named(folder):

@@ -1,4 +1,4 @@
-"""What the files beside a tokenizer say is carried, refused or warned of."""
+"""What the files beside a tokenizer say is carried or refused."""
 
 import pytest
 from support import VECTORS
@@ -15,7 +15,7 @@ from vocabulary_files import llama_ids, vocabulary_gguf
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.sources.tokenizers.codec import Codec
-from weightmill.sources.tokenizers.pieces import parse_model
+from weightmill.sources.tokenizers.pieces import parse_model, processor
 
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
 
@@ -50,40 +50,62 @@ def test_a_model_whose_scores_would_merge_otherwise_than_the_json_beside_it(tmp_
     assert llama_ids(tmp_path / "vocabulary.gguf", text) == reference.encode(text, None, False)
 
 
-@pytest.mark.parametrize(
-    ("options", "warning"),
-    [
-        ({}, None),
-        ({"add_bos_token": False}, None),
-        ({"add_bos_token": None}, "whether a text starts with BOS"),
-        *(
-            ({"added_tokens_decoder": {"352": {"content": "<|end|>", flag: True}}}, "'<|end|>'")
-            for flag in ("lstrip", "rstrip", "single_word")
-        ),
-    ],
-)
-def test_what_a_sentencepiece_model_alone_leaves_in_doubt(pieces, capsys, options, warning):
-    write_json(pieces / "tokenizer_config.json", LLAMA | options)
+@pytest.mark.parametrize("stated", [None, False, True])
+def test_a_sentencepiece_model_alone_starts_with_bos_unless_told_not_to(pieces, capsys, stated):
+    write_json(pieces / "tokenizer_config.json", LLAMA | {"add_bos_token": stated})
+    fields_in(pieces)
+    reference = processor((pieces / "tokenizer.model").read_bytes())
+    expected = reference.encode("the mill", add_bos=stated is not False)
+    assert llama_ids(pieces / "vocabulary.gguf", "the mill", framed=True) == expected
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flag", "text"), [("lstrip", " <end>"), ("single_word", "<end>a")])
+def test_stripping_that_a_sentencepiece_model_cannot_keep_is_refused(pieces, flag, text):
+    added = {"added_tokens_decoder": {"352": {"content": "<end>", flag: True}}}
+    write_json(pieces / "tokenizer_config.json", LLAMA | added)
     vocabulary_in(pieces, 512)
-    said = capsys.readouterr().err
-    assert warning in said if warning else not said
+    (pieces / "chat_template.jinja").write_text("{{ messages[1].content }}" + text)
+    with pytest.raises(WeightmillError, match=r"'<end>'.*accept=tokenization"):
+        vocabulary_in(pieces, 512)
 
 
-@pytest.mark.parametrize("role", ["bos", "eos"])
 @pytest.mark.parametrize("framed", [False, True])
 @pytest.mark.parametrize("wanted", [False, True])
-def test_a_setting_that_the_post_processor_overrides(tmp_path, capsys, role, framed, wanted):
+def test_bos_comes_once_if_either_file_asks_for_it(tmp_path, capsys, framed, wanted):
     tokenizer = byte_bpe(size=260)
     end = tokenizer.id_to_token(0)
+    bare = tokenizer.encode("a mill").ids
     if framed:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            f"{end} $A {end}", None, [(end, 0)]
-        )
+        tokenizer.post_processor = processors.TemplateProcessing(f"{end} $A", None, [(end, 0)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    options = {f"{role}_token": end, f"add_{role}_token": wanted}
+    options = {"bos_token": end, "eos_token": end, "add_bos_token": wanted, "add_eos_token": wanted}
     write_json(tmp_path / "tokenizer_config.json", options)
-    assert getattr(vocabulary_in(tmp_path), f"add_{role}") == framed
-    assert (f"add_{role}_token" in capsys.readouterr().err) == (framed != wanted)
+    fields_in(tmp_path)
+    expected = [0] * (framed or wanted) + bare
+    assert llama_ids(tmp_path / "vocabulary.gguf", "a mill", framed=True) == expected
+    assert Codec(vocabulary_in(tmp_path)).encode("a mill") == expected
+    assert not capsys.readouterr().err
+
+
+def test_bytes_that_transformers_saved_again_as_pieces_are_refused(tmp_path):
+    from transformers import LlamaTokenizer
+
+    byte_bpe().save(str(tmp_path / "tokenizer.json"))
+    LlamaTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    with pytest.raises(WeightmillError, match=r"loses every space.*from the base model"):
+        vocabulary_in(tmp_path, 512)
+
+
+def test_a_source_that_never_stops_gets_no_word_as_its_eos(tmp_path):
+    byte_bpe(size=260).save(str(tmp_path / "tokenizer.json"))
+    assert [fields_in(tmp_path, rows)["eos_token_id"] for rows in (260, 261)] == [0, 260]
+
+
+def test_a_vocabulary_over_the_limit_is_refused_unread(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(WeightmillError, match=r"1,280,000 rows.* 524,288"):
+        vocabulary_in(tmp_path, 1_280_000)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +117,7 @@ def test_padding_beyond_the_rows_is_left_out(pieces, capsys, name, options):
     write_json(pieces / "added_tokens.json", {name: 352})
     write_json(pieces / "tokenizer_config.json", LLAMA | options)
     assert fields_in(pieces, 352, pad_token_id=352) == clean
-    assert f"{name!r} has id 352" in capsys.readouterr().err
+    assert (f"{name!r} has id 352" in capsys.readouterr().err) == ("soft" not in name)
 
 
 def test_any_other_token_beyond_the_rows_is_refused_as_an_added_one(pieces):

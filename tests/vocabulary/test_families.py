@@ -6,7 +6,7 @@ import json
 import pytest
 import transformers as tf
 from sentencepiece import SentencePieceProcessor
-from support import VECTORS
+from support import VECTORS, current_llama_cpp
 from tokenizer_files import (
     CORPUS,
     SAMPLES,
@@ -28,13 +28,14 @@ from tokenizers import (
 )
 from vocabulary_files import llama_ids, vocabulary_gguf
 
-from weightmill.errors import WrongTarget
+from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf.charsmap import WHITE_SPACE
-from weightmill.formats.gguf.splitting import GPT4O, LLAMA3, TEKKEN
 from weightmill.formats.ncnn.tokenizer import layout
 from weightmill.formats.pap.tokenizer import tokenizer_metadata
+from weightmill.losses import accepting
 from weightmill.sources.tokenizers.byte_level import to_bytes
 from weightmill.sources.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.patterns import GPT4O, KIMI, LLAMA3, TEKKEN
 from weightmill.sources.tokenizers.pieces import parse_model
 from weightmill.sources.tokenizers.spelling import token_bytes
 from weightmill.sources.tokenizers.vocabulary import TokenType
@@ -78,16 +79,18 @@ def save(folder, tokenizer, **options):
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "TokenizersBackend"} | options)
 
 
-def bert_files(folder, lowercase=True):
+def bert_files(folder, lowercase=True, strip_accents=None):
     tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        lowercase=lowercase, strip_accents=strip_accents
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     trainer = trainers.WordPieceTrainer(vocab_size=400, special_tokens=names, show_progress=False)
     tokenizer.train_from_iterator(CORPUS[:4], trainer)
     tokenizer.model.save(str(folder))
     options = {"tokenizer_class": "BertTokenizer", "do_lower_case": lowercase}
-    write_json(folder / "tokenizer_config.json", options)
+    write_json(folder / "tokenizer_config.json", options | {"strip_accents": strip_accents})
 
 
 def test_bert(tmp_path):
@@ -114,20 +117,30 @@ def test_a_bare_wordpiece_gets_no_id_of_llama_cpps_choice(tmp_path, capsys):
     tokenizer = Tokenizer(models.WordPiece({"mill": 0, "[UNK]": 1, "##s": 2}, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     save(tmp_path, tokenizer)
-    fields = vocabulary_gguf(tmp_path / "vocabulary.gguf", vocabulary_in(tmp_path, 3))
+    with accepting(["tokenization"]):
+        fields = vocabulary_gguf(tmp_path / "vocabulary.gguf", vocabulary_in(tmp_path, 3))
     assert [fields[f"{role}_token_id"] for role in ("bos", "eos", "seperator", "mask")] == [1] * 4
     assert llama_ids(tmp_path / "vocabulary.gguf", "mills x") == tokenizer.encode("mills x").ids
     assert "always puts [CLS]" in capsys.readouterr().err
 
 
-def test_cased_wordpiece_is_refused_for_gguf_and_any_for_the_other_formats(tmp_path, capsys):
-    bert_files(tmp_path, lowercase=False)
+@pytest.mark.parametrize(("lowers", "strips"), [(False, False), (True, False), (False, True)])
+def test_wordpiece_that_keeps_case_or_accents_needs_the_newer_judge(tmp_path, lowers, strips):
+    bert_files(tmp_path, lowers, strips)
     vocabulary, path = vocabulary_in(tmp_path, ROWS), tmp_path / "vocabulary.gguf"
-    with pytest.raises(WrongTarget, match="lowers every text"):
+    with pytest.raises(WeightmillError, match=r"in build 9222.*accept=tokenization"):
         vocabulary_gguf(path, vocabulary)
+    with accepting(["tokenization"]):
+        vocabulary_gguf(path, vocabulary)
+    expected = tf.AutoTokenizer.from_pretrained(tmp_path).encode(NO_KOREAN, None, False)
+    assert llama_ids(path, NO_KOREAN, current_llama_cpp() / "llama-tokenize") == expected
+    assert llama_ids(path, NO_KOREAN) != expected
     vocabulary_gguf(path, vocabulary, "default")
-    assert "capitals, accents" in capsys.readouterr().err
-    assert llama_ids(path, "In") == llama_ids(path, "in") != Codec(vocabulary).encode("In", False)
+
+
+def test_wordpiece_reaches_no_other_format(tmp_path):
+    bert_files(tmp_path)
+    vocabulary = vocabulary_in(tmp_path, ROWS)
     for write in (layout, lambda vocabulary: tokenizer_metadata(vocabulary, ())):
         with pytest.raises(WrongTarget, match="WordPiece"):
             write(vocabulary)
@@ -204,6 +217,21 @@ def test_gemma(tmp_path, capsys):
     assert (types["<|channel>"], types["<turn|>"]) == (TokenType.USER_DEFINED, TokenType.CONTROL)
 
 
+@pytest.mark.parametrize(("marker", "kind"), [("<|turn>", "gemma4"), ("<start_of_turn>", "llama")])
+def test_gemma_whose_template_alone_writes_bos(tmp_path, marker, kind):
+    names = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3}
+    vocab = llama_pieces(add_dummy_prefix=False, eos_piece="<eos>", bos_piece="<bos>", **names)
+    tokenizer = tf.GemmaTokenizer(vocab, tf.tokenization_utils_base.generate_merges(vocab))
+    tokenizer.add_tokens([marker, "<turn|>"], True)
+    tokenizer.save_pretrained(tmp_path)
+    path, text = tmp_path / "vocabulary.gguf", f"{marker}user\n{TEXT}<turn|>\n"
+    fields = vocabulary_gguf(path, vocabulary_in(tmp_path, ROWS))
+    assert (fields["model"], fields["add_bos_token"]) == (kind, True)
+    assert tokenizer.encode(text)[0] != 2
+    for program in ("llama-tokenize", current_llama_cpp() / "llama-tokenize"):
+        assert llama_ids(path, text, program, framed=True) == tokenizer.encode(f"<bos>{text}")
+
+
 def test_phi3_strips_the_spaces_after_its_markers(tmp_path, capsys):
     vocab = llama_pieces()
     merges = tf.tokenization_utils_base.generate_merges(vocab)
@@ -262,6 +290,42 @@ def test_tekken(tmp_path, capsys, listed):
     assert "no chat template" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("has_tekken", [True, False])
+def test_the_pattern_that_mistrals_json_has_by_mistake(tmp_path, has_tekken):
+    tokenizer = byte_bpe(splitting_on(LLAMA3), 900, whole_text=True, ignore_merges=True)
+    if has_tekken:
+        write_json(tmp_path / "tekken.json", {"vocab": [], "config": {"pattern": TEKKEN}})
+    else:
+        tokenizer.add_special_tokens(["[INST]", "[/INST]", "<SPECIAL_999>"])
+    save(tmp_path, tokenizer)
+    mistaken, tokenizer.pre_tokenizer = tokenizer.encode(TEXT).ids, splitting_on(TEKKEN)
+    reference = tf.TokenizersBackend(tokenizer_object=tokenizer)
+    assert agrees(tmp_path, reference=reference)["pre"] == "tekken"
+    assert reference.encode(TEXT) != mistaken
+
+
+@pytest.mark.parametrize("code", [None, 'pat_str = "|".join({choices})', "pat_str = {pattern!r}"])
+def test_kimis_tiktoken_model(tmp_path, code):
+    tokenizer = byte_bpe(splitting_on(KIMI), 700, whole_text=True)
+    ranked = sorted(tokenizer.get_vocab(), key=tokenizer.token_to_id)
+    lines = (f"{base64.b64encode(to_bytes(t)).decode()} {n}\n" for n, t in enumerate(ranked))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    markers = ["[BOS]", "[EOS]", f"<|reserved_token_{len(ranked) + 2}|>", "<|im_end|>"]
+    tokenizer.add_special_tokens(markers)
+    added = {tokenizer.token_to_id(name): {"content": name, "special": True} for name in markers}
+    del added[len(ranked) + 2]
+    options = {"tokenizer_class": "TikTokenTokenizer", "eos_token": "[EOS]"}
+    write_json(tmp_path / "tokenizer_config.json", options | {"added_tokens_decoder": added})
+    if code:
+        line = code.format(choices=KIMI.split("|", 2), pattern=KIMI)
+        (tmp_path / "tokenization_kimi.py").write_text(f"raise SystemExit\nclass T:\n  {line}")
+    reference = tf.TokenizersBackend(tokenizer_object=tokenizer)
+    assert agrees(tmp_path, TEXT.lower() + "".join(markers), reference)["pre"] == "kimi-k2"
+    (tmp_path / "tokenization_kimi.py").write_text("pat_str = computed()")
+    with pytest.raises(WeightmillError, match="does not say how text is split"):
+        vocabulary_in(tmp_path, ROWS)
+
+
 def test_mistrals_versioned_sentencepiece_model_starts_with_bos(tmp_path):
     model = (VECTORS / "llama-gqa/source/tokenizer.model").read_bytes()
     (tmp_path / "tokenizer.model.v3").write_bytes(model)
@@ -281,16 +345,17 @@ CL100K = (
 )
 
 
-def test_falcon(tmp_path, capsys):
-    tokenizer = byte_bpe(pre_tokenizers.Sequence(FALCON), 900)
+@pytest.mark.parametrize("steps", [FALCON, [*FALCON[:2], pre_tokenizers.Digits(True)]])
+def test_falcon(tmp_path, capsys, steps):
+    tokenizer = byte_bpe(pre_tokenizers.Sequence(steps), 900)
     options = {"eos_token": tokenizer.id_to_token(0)}
     save(tmp_path, tokenizer, **options)
-    vocabulary_gguf(tmp_path / "foreign.gguf", vocabulary_in(tmp_path, ROWS))
-    assert "splits digits less" in capsys.readouterr().err
+    with pytest.raises(WeightmillError, match="splits digits less"):
+        vocabulary_gguf(tmp_path / "foreign.gguf", vocabulary_in(tmp_path, ROWS))
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(FALCON)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.train_from_iterator(CORPUS, trainer)
     save(tmp_path, tokenizer, **options)
     assert agrees(tmp_path)["pre"] == "falcon"

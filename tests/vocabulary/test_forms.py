@@ -206,17 +206,17 @@ def test_sentencepiece(tmp_path, file, model_type, kind):
     assert vocabulary.special == {"bos": 1, "eos": 2, "unk": 0}
     codec = Codec(vocabulary)
     for text in (*SAMPLES, " a space first", ""):
-        assert codec.encode(text) == reference.encode(text)
-        assert codec.decode(codec.encode(text)) == text
+        assert codec.encode(text) == reference.encode(text, add_bos=True)
+        assert codec.decode(codec.encode(text, special=False)) == text
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"add_bos_token": False},
         {"add_bos_token": True, "legacy": True},
         {"add_bos_token": True, "add_eos_token": True, "legacy": False},
-        {"add_prefix_space": False},
+        {"add_bos_token": False, "add_prefix_space": False},
     ],
 )
 def test_sentencepiece_with_its_settings_agrees_with_transformers(tmp_path, options):

@@ -11,6 +11,7 @@ from typing import Any
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.tokenizers.vocabulary import TokenType
+from weightmill.text import decoded
 from weightmill.verification.fields import ABSENT, departure
 
 
@@ -96,7 +97,7 @@ def _text(token: Any) -> str | None:
 
 def _templates(checkpoint: Checkpoint, stated: Any) -> dict[str, str]:
     templates = {
-        PurePosixPath(name).stem if "/" in name else "default": path.read_text("utf-8-sig")
+        PurePosixPath(name).stem if "/" in name else "default": decoded(path.read_bytes(), path)
         for name, path in checkpoint.companions.items()
         if name.endswith(".jinja")
     }

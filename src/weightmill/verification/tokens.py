@@ -1,26 +1,31 @@
 """The checks of a tokenizer: its vocabulary, and the ids that it gives the prompts."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from weightmill.formats.inputs import Sources
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.tokenizers.chat import Unrenderable
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.tokenizers import patterns
+from weightmill.sources.tokenizers.chat import Unrenderable, example_prompt
 from weightmill.sources.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.declarations import CLASS_ROLES, read_text
 from weightmill.sources.tokenizers.library import JsonTokenizer
-from weightmill.sources.tokenizers.load import read_sentencepiece
+from weightmill.sources.tokenizers.load import TEKKEN_TOKENS, read_sentencepiece, read_vocabulary
 from weightmill.verification.checks import Finding, NotRun
-from weightmill.verification.conversation import rendered
-from weightmill.verification.declared import Declared
+from weightmill.verification.declared import Declared, declared_by
 from weightmill.verification.prompts import PROMPTS, SPECIAL
 from weightmill.verification.reference import attempting, require_memory, require_torch
 
 # From a text, and whether to frame it with such tokens as BOS, to its ids.
 Encode = Callable[[str, bool], Sequence[int]]
+_BYTE_FALLBACK = re.compile(r'"byte_fallback":\s*true')
 
 
 class SourceTokenizer(NamedTuple):
@@ -128,7 +133,7 @@ def source_tokenizers(sources: Sources, rows: int) -> list[SourceTokenizer]:
         return [SourceTokenizer("the source .pap", Codec(sources.decoder().vocabulary).encode)]
     for read in (partial(_in_transformers, sources), partial(_by_its_file, checkpoint, rows)):
         try:
-            readings.append(read())
+            readings.append(_with_trained_bos(read(), checkpoint))
         except NotRun as reason:
             reasons.append(reason)
     if not readings:
@@ -163,13 +168,54 @@ def _in_transformers(sources: Sources) -> SourceTokenizer:
 
 
 def _by_its_file(checkpoint: Checkpoint, rows: int) -> SourceTokenizer:
+    files = checkpoint.companions
     with attempting("the source's tokenizer cannot be loaded"):
-        if file := checkpoint.companions.get("tokenizer.json"):
-            return SourceTokenizer("tokenizers", JsonTokenizer(file.read_text("utf-8-sig")).encode)
+        if file := files.get("tokenizer.json"):
+            text = _with_tekkens_pattern(read_text(file), files.get("tekken.json"))
+            return SourceTokenizer("tokenizers", JsonTokenizer(text).encode)
         # What frames a text, and which tokens match in it, is declared beside such a model.
         if vocabulary := read_sentencepiece(checkpoint, rows):
             return SourceTokenizer("sentencepiece", Codec(vocabulary).encode)
+        if "tiktoken.model" in files:  # for which transformers would run the checkpoint's code
+            return SourceTokenizer(
+                "tiktoken.model", Codec(read_vocabulary(checkpoint, rows)).encode
+            )
     raise NotRun("only transformers reads the source's tokenizer")
+
+
+def _with_tekkens_pattern(text: str, tekken: Path | None) -> str:
+    if tekken is not None:
+        true = read_json(tekken)["config"]["pattern"]
+    elif all(json.dumps(token) in text for token in TEKKEN_TOKENS):
+        true = patterns.TEKKEN
+    else:
+        return text
+    return text.replace(json.dumps(patterns.LLAMA3), json.dumps(true))
+
+
+def _with_trained_bos(reading: SourceTokenizer, checkpoint: Checkpoint) -> SourceTokenizer:
+    """transformers 5 leaves out a BOS that only the files beside the tokenizer ask for."""
+    declared, files = declared_by(checkpoint), checkpoint.companions
+    kind, asked = (
+        str(declared.options.get("tokenizer_class")),
+        declared.options.get("add_bos_token"),
+    )
+    usual = (
+        {} if "bos_token" in declared.options else CLASS_ROLES.get(kind.removesuffix("Fast"), {})
+    )
+    bos = declared.names.get("bos", usual.get("bos"))
+    if "tokenizer.json" in files:
+        is_gemmas = bos == "<bos>" and _BYTE_FALLBACK.search(read_text(files["tokenizer.json"]))
+        asked = asked is True or bool(is_gemmas)
+    elif asked is None:
+        asked = "tokenizer.model" in files and "T5" not in kind
+    start = list(reading.encode(bos, False)) if bos and asked else []
+    bare, framed = (list(reading.encode("a", frames)) for frames in (False, True))
+    if len(start) != 1 or framed[: len(bare)] != bare:
+        return reading
+    return reading._replace(
+        encode=lambda text, frames: start * frames + [*reading.encode(text, frames)]
+    )
 
 
 def _with_special_tokens(
@@ -178,17 +224,21 @@ def _with_special_tokens(
     """The source's text and the output's, which hold their own special tokens."""
     if source.template is not None:
         try:
-            text = rendered(source.template, source.tokens)
+            text = _rendered(source.template, source.tokens)
         except Unrenderable as error:
             notes.append(f"the source's chat template renders no conversation: {error}")
         else:
             tokens = {**source.tokens, **output.tokens}
             # A role that the source leaves empty is empty in its template too.
             tokens = {role: tokens[role] for role in source.tokens}
-            return {"conversation": (text, rendered(output.template or "", tokens), False)}
+            return {"conversation": (text, _rendered(output.template or "", tokens), False)}
     with suppress(KeyError):
         return {"special": (SPECIAL.format(**source.tokens),) * 2 + (False,)}
     return {}
+
+
+def _rendered(template: str, tokens: Mapping[str, str]) -> str:
+    return example_prompt(template, {f"{role}_token": text for role, text in tokens.items()})
 
 
 def _spaced(text: str, tokens: Sequence[str]) -> str:

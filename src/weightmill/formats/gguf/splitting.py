@@ -8,34 +8,34 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from weightmill.sources.tokenizers.patterns import GPT2, QWEN2, QWEN35
+from weightmill.sources.tokenizers.patterns import (
+    CONTRACTIONS,
+    GPT2,
+    GPT4O,
+    KIMI,
+    LLAMA3,
+    QWEN2,
+    QWEN35,
+    SPACES,
+    TEKKEN,
+)
 from weightmill.sources.tokenizers.stages import Stage, steps
 
 
 class Splitting(NamedTuple):
     name: str
     ignores_merges: bool = False  # whether a word that is a token is taken whole
-    inexact_at: str = ""  # the text on which llama.cpp's own pattern only comes near
     # llama.cpp leaves out a split. That shows only if a merge makes a token that this finds.
     spanning: str = ""
+    # Published models that split so take words whole, and no name does. A few tokens show it.
+    nearly_whole: bool = False
 
 
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 _HAN_AND_HANGUL = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
-_DIGIT_RUN, _THREE_DIGITS = "[0-9]+", "[0-9][0-9][0-9]"
+_DIGIT, _DIGIT_RUN, _THREE_DIGITS = "[0-9]", "[0-9]+", "[0-9][0-9][0-9]"
 
-LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}{_SIGNS}{_SPACES}"
-GPT4O = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
-    rf"|\p{{N}}{{1,3}}{_SIGNS}{_SPACES}"
-)
 _SEED_CODER = QWEN2.replace(r"\p{N}]+[\r\n]*", r"\p{N}\r\n]+")
 _EXAONE_MOE = QWEN2.replace(r"?\p{L}+", r"?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+").replace(
     r"+[\r\n]*", r"+[\r\n/]?"
@@ -43,7 +43,6 @@ _EXAONE_MOE = QWEN2.replace(r"?\p{L}+", r"?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+").r
 _JAIS2 = LLAMA3.removesuffix(r"\s+(?!\S)|\s+") + "".join(
     [*(rf"\s{{{512 >> halvings}}}(?!\S)|" for halvings in range(8)), r"\s{1,2}(?!\S)|\s"]
 )
-_KIMI_K2 = r"[\p{Han}]+|" + GPT4O.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")
 _YOUTU = (
     "[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c"
     f"\u3001-\u303f\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_HAN_AND_KANA}",
@@ -77,49 +76,43 @@ _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
     _HAN_AND_KANA,
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
-    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*" + SPACES,
 )
 
-_CASES = "combining marks and capitals outside ASCII"
-_ANY_CASES = "combining marks and capitals within words"
-_WIDE_SPACES = "spaces outside ASCII"
 KNOWN: dict[tuple[str, ...], tuple[Splitting, ...]] = {
     (GPT2,): (Splitting("gpt-2"),),
     (r"\p{N}", GPT2): (Splitting("smollm"),),
     (QWEN2,): (Splitting("qwen2"),),
     (QWEN35,): (Splitting("qwen35"),),
     (LLAMA3,): (Splitting("llama-bpe", ignores_merges=True), Splitting("dbrx")),
-    (TEKKEN,): (Splitting("tekken", ignores_merges=True, inexact_at=_CASES),),
-    (GPT4O,): (Splitting("gpt-4o", inexact_at=_CASES),),
+    (TEKKEN,): (Splitting("tekken", ignores_merges=True),),
+    (GPT4O,): (Splitting("gpt-4o", nearly_whole=True),),
     (_SEED_CODER,): (Splitting("seed-coder"),),
     (_EXAONE_MOE,): (Splitting("exaone-moe"),),
     (_JAIS2,): (Splitting("jais-2"),),
-    (_KIMI_K2,): (Splitting("kimi-k2", inexact_at=_ANY_CASES),),
-    _YOUTU: (Splitting("youtu", ignores_merges=True, inexact_at=_ANY_CASES),),
-    (r"\d{1,3}(?=(?:\d{3})*\b)", GPT4O): (
-        Splitting("tiny_aya", inexact_at=f"digits, {_ANY_CASES}"),
-    ),
+    (KIMI,): (Splitting("kimi-k2", nearly_whole=True),),
+    _YOUTU: (Splitting("youtu", ignores_merges=True),),
+    (r"\d{1,3}(?=(?:\d{3})*\b)", GPT4O): (Splitting("tiny_aya"),),
     (_BLOOM,): (Splitting("bloom"),),
     (_BLOOM, r"\p{N}"): (Splitting("viking"),),
     (_PUNCTUATION, GPT2, _DIGIT_RUN, _THREE_DIGITS): (
         Splitting("falcon", spanning="[^0-9][0-9]|[0-9][^0-9]"),
     ),
+    (_PUNCTUATION, GPT2, _DIGIT): (Splitting("falcon", spanning=".[0-9]|[0-9]."),),
     (_PUNCTUATION, GPT2, _THREE_DIGITS): (Splitting("falcon"),),
-    (*_DEEPSEEK_LLM, r"\p{N}"): (
-        Splitting("deepseek-llm", inexact_at=_WIDE_SPACES, spanning="[0-9][0-9]"),
-    ),
-    (*_DEEPSEEK_LLM, r"\p{N}+"): (Splitting("deepseek-llm", inexact_at=_WIDE_SPACES),),
-    _DEEPSEEK_CODER: (Splitting("deepseek-coder", inexact_at=_WIDE_SPACES),),
-    _DEEPSEEK_V3: (Splitting("deepseek-v3", inexact_at="a tilde"),),
+    (*_DEEPSEEK_LLM, r"\p{N}"): (Splitting("deepseek-llm", spanning="[0-9][0-9]"),),
+    (*_DEEPSEEK_LLM, r"\p{N}+"): (Splitting("deepseek-llm"),),
+    _DEEPSEEK_CODER: (Splitting("deepseek-coder"),),
+    _DEEPSEEK_V3: (Splitting("deepseek-v3"),),
 }
 # These leave no text between their matches, so to keep only the matches is to isolate them.
-_COVERING = frozenset({GPT2, QWEN2, QWEN35, LLAMA3, TEKKEN, GPT4O, _KIMI_K2})
+_COVERING = frozenset({GPT2, QWEN2, QWEN35, LLAMA3, TEKKEN, GPT4O, KIMI})
 # Other ways to write the same thing. No match depends on tiktoken's possessive quantifiers.
 _SPELLINGS = {
     "\r": r"\r",
     "\n": r"\n",
-    r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _CONTRACTIONS,
-    "'(?i:[sdmt]|ll|ve|re)": _CONTRACTIONS,
+    r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": CONTRACTIONS,
+    "'(?i:[sdmt]|ll|ve|re)": CONTRACTIONS,
     r"\p{N}]?+": r"\p{N}]?",
     r"\p{N}]++": r"\p{N}]+",
     r"|\s*[\r\n]|": r"|\s*[\r\n]+|",
@@ -140,8 +133,8 @@ def recognise(definition: Mapping[str, Any]) -> Splitting | None:
             in_bytes = True
         elif in_bytes:
             # Once the text is spelled in bytes, only patterns for ASCII mean what they say.
-            pattern = _pattern(step).replace(r"\p{N}+", _DIGIT_RUN)
-            patterns.append(pattern if pattern in (_DIGIT_RUN, _THREE_DIGITS) else "")
+            pattern = _pattern(step).replace(r"\p{N}", _DIGIT)
+            patterns.append(pattern if pattern in (_DIGIT, _DIGIT_RUN, _THREE_DIGITS) else "")
         else:
             patterns.append(_pattern(step))
     candidates = KNOWN.get(tuple(patterns), ()) if in_bytes else ()

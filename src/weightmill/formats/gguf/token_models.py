@@ -1,19 +1,22 @@
-"""The tokens, and which of llama.cpp's four tokenizers is to find them in a text.
+"""The tokens, and which of llama.cpp's tokenizers is to find them in a text.
 
-What llama.cpp would tokenise otherwise is refused or warned of.
+What llama.cpp would tokenise otherwise is refused, apart from the limits that docs/formats/gguf.md
+lists: those hold for published models, whatever a file says.
 """
 
 import base64
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gguf import GGUFValueType, GGUFWriter, Keys
 
-from weightmill.errors import WrongTarget, warn
+from weightmill.errors import WrongTarget
 from weightmill.formats.gguf.charsmap import WHITE_SPACE, to_spaces
 from weightmill.formats.gguf.splitting import Splitting, recognise
+from weightmill.losses import refuse
+from weightmill.sources.tokenizers.merges import unreachable
 from weightmill.sources.tokenizers.pieces import parse_model
 from weightmill.sources.tokenizers.spelling import SPACE, with_marked_words
 from weightmill.sources.tokenizers.stages import Stage, framing, steps
@@ -27,6 +30,10 @@ _PREFIXING = (
     {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": SPACE * 2},
 )
 _UNICODE_FORMS = ("NFC", "NFKC", "Nmt")
+_WORD_NORMALIZERS = {"BertNormalizer", "Lowercase", "StripAccents", "NFD", "NFKD", *_UNICODE_FORMS}
+# The bytes that UTF-8 uses.
+_BYTES = (*range(0xC0), *range(0xC2, 0xF5))
+_GEMMA4_TURNS = frozenset({"<|turn>", "<turn|>"})
 # llama.cpp's chat parser reads these in Gemma 4's answers, where control tokens do not show.
 _GEMMA4_MARKUP = frozenset(
     {'<|"|>', "<|channel>", "<channel|>"}
@@ -34,19 +41,21 @@ _GEMMA4_MARKUP = frozenset(
 )
 
 
-def add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, pre_tokenizer: str | None) -> None:
+def add_tokens(
+    writer: GGUFWriter, vocabulary: Vocabulary, pre_tokenizer: str | None, architecture: str
+) -> None:
     types: Sequence[TokenType] = vocabulary.types
     if vocabulary.kind == "byte_bpe":
         _add_byte_level(writer, vocabulary, pre_tokenizer)
     elif vocabulary.kind == "wordpiece":
-        _add_words(writer, vocabulary, accepted=pre_tokenizer is not None)
+        _add_words(writer, vocabulary, is_checked=pre_tokenizer is None)
     else:
-        types = _add_pieces(writer, vocabulary)
+        types = _add_pieces(writer, vocabulary, architecture)
     _add_array(writer, Keys.Tokenizer.TOKEN_TYPE, types, GGUFValueType.INT32)
 
 
 def differs(how: str) -> None:
-    warn(f"llama.cpp may give other token ids than the source's tokenizer: {how}.")
+    refuse("tokenization", f"llama.cpp would give other token ids than the source does: {how}.")
 
 
 def _add_array(writer: GGUFWriter, key: str, values: Any, kind: GGUFValueType) -> None:
@@ -67,6 +76,10 @@ def _add_byte_level(writer: GGUFWriter, vocabulary: Vocabulary, name: str | None
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     _add_array(writer, Keys.Tokenizer.LIST, vocabulary.tokens, GGUFValueType.STRING)
+    _add_merges(writer, vocabulary)
+
+
+def _add_merges(writer: GGUFWriter, vocabulary: Vocabulary) -> None:
     merges = list(map(" ".join, vocabulary.merges))
     _add_array(writer, Keys.Tokenizer.MERGES, merges, GGUFValueType.STRING)
 
@@ -78,58 +91,59 @@ def _splitting(vocabulary: Vocabulary) -> Splitting:
         " If your llama.cpp has one for this model, set gguf_pre_tokenizer to its name, and build "
         "the file's .verify.json to see whether the ids agree."
     )
-    if any(step["type"] != "NFC" for step in normalizers):
+    if any(step["type"] not in ("NFC", "NFKC") for step in normalizers):
         raise _unknown("normalizer", normalizers, remedy)
     splitting = recognise(definition)
     if splitting is None:
         raise _unknown("pre-tokenizer", steps(definition, "pre_tokenizer"), remedy)
     its = f"its {splitting.name} pre-tokenizer"
     if splitting.ignores_merges != definition["model"]["ignore_merges"]:
-        differs(f"{its} has the opposite setting of ignore_merges")
-    if splitting.inexact_at:
-        differs(f"{its} splits otherwise at {splitting.inexact_at}")
+        lost = list(unreachable(_normal(vocabulary), vocabulary.merges))
+        if len(lost) > splitting.nearly_whole * len(vocabulary.tokens) // 100:
+            differs(f"{its} has the other setting of ignore_merges, which shows on {lost[0]!r}")
     if splitting.spanning:
         made = filter(re.compile(splitting.spanning).search, map("".join, vocabulary.merges))
         if token := next(made, None):
             differs(f"{its} splits digits less, and so can reach tokens such as {token!r}")
-    if normalizers:
-        differs("it does not compose accents (NFC), so give it text that is composed")
+    if {"type": "NFKC"} in normalizers:
+        differs("it does not normalise as NFKC does")
     return splitting
 
 
-def _add_words(writer: GGUFWriter, vocabulary: Vocabulary, *, accepted: bool) -> None:
-    """llama.cpp has no options here: it does what the tokenizer of an uncased BERT does."""
+def _normal(vocabulary: Vocabulary) -> Iterator[str]:
+    pairs = zip(vocabulary.tokens, vocabulary.types, strict=True)
+    return (token for token, kind in pairs if kind == TokenType.NORMAL)
+
+
+def _add_words(writer: GGUFWriter, vocabulary: Vocabulary, *, is_checked: bool) -> None:
+    """Build 9222 has no options here: it does what the tokenizer of an uncased BERT does."""
     definition = vocabulary.definition or {}
     if not definition["model"]["continuing_subword_prefix"]:
         raise _unknown("model", [{"continuing_subword_prefix": ""}])
-    if not all(framing(definition)):
-        differs("it always puts [CLS] before a text and [SEP] after it")
     normalizers, splits = steps(definition, "normalizer"), steps(definition, "pre_tokenizer")
     kinds = {step["type"] for step in normalizers}
-    if kinds - {"BertNormalizer", "Lowercase", "StripAccents", "NFD", "NFKD", *_UNICODE_FORMS}:
+    if kinds - _WORD_NORMALIZERS:
         raise _unknown("normalizer", normalizers)
     bert = next((step for step in normalizers if step["type"] == "BertNormalizer"), {})
     lowers = bool(bert.get("lowercase")) or "Lowercase" in kinds
     strips = bert.get("lowercase") if bert.get("strip_accents") is None else bert["strip_accents"]
-    pairs = zip(vocabulary.tokens, vocabulary.types, strict=True)
-    words = (token for token, kind in pairs if kind == TokenType.NORMAL and token[:1] != "[")
-    if not lowers and not accepted and any(word != word.lower() for word in words):
-        raise WrongTarget(
-            "This WordPiece tokenizer tells capitals from small letters, and llama.cpp lowers "
-            "every text, so the model would get other token ids than it was trained on. To accept "
-            "that, set gguf_pre_tokenizer=default."
-        )
-    places = {
-        "capitals": not lowers,
-        "accents": not strips and "StripAccents" not in kinds,
-        "Chinese": not bert.get("handle_chinese_chars"),
-        "punctuation": [step["type"] for step in splits] != ["BertPreTokenizer"],
-        "Korean": True,
-        "combining marks": True,
+    strips = bool(strips) or "StripAccents" in kinds
+    newer = "in build 9222 (newer builds read this from the file)"
+    departures = {
+        f"lowers every text {newer}": not lowers,
+        f"strips accents {newer}": not strips,
+        "sets each Chinese character apart": not bert.get("handle_chinese_chars"),
+        "splits words as BERT does": [step["type"] for step in splits] != ["BertPreTokenizer"],
+        "has no compatibility normalisation": not kinds.isdisjoint({"NFKC", "NFKD"}),
+        "always puts [CLS] before a text and [SEP] after it": not all(framing(definition)),
     }
-    differs(f"its WordPiece has rules of its own for {', '.join(filter(places.get, places))}")
+    if is_checked and any(departures.values()):
+        differs(f"its WordPiece {', and '.join(filter(departures.get, departures))}")
     writer.add_tokenizer_model("bert")
     writer.add_tokenizer_pre("default")
+    if not (lowers and strips):
+        writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowers)
+        writer.add_bool("tokenizer.ggml.normalizer.strip_accents", strips)
     _add_array(writer, Keys.Tokenizer.LIST, with_marked_words(vocabulary), GGUFValueType.STRING)
 
 
@@ -139,24 +153,26 @@ class _Normalization(NamedTuple):
     whole: frozenset[str] = frozenset()  # pieces that are set apart before any merge
 
 
-def _add_pieces(writer: GGUFWriter, vocabulary: Vocabulary) -> Sequence[TokenType]:
+def _add_pieces(
+    writer: GGUFWriter, vocabulary: Vocabulary, architecture: str
+) -> Sequence[TokenType]:
     table, squeezes, whole = _piece_normalization(vocabulary)
-    has_bytes = vocabulary.types.count(TokenType.BYTE) == 256
     if vocabulary.kind == "unigram":
         writer.add_tokenizer_model("t5")
         writer.add_remove_extra_whitespaces(squeezes)
         if table:
             _add_array(writer, Keys.Tokenizer.PRECOMPILED_CHARSMAP, table, GGUFValueType.UINT8)
-        if has_bytes:
+        if TokenType.BYTE in vocabulary.types:
             differs("its Unigram has no byte fallback, and gives the unknown token instead")
     else:
-        writer.add_tokenizer_model("llama")
+        by_merges = _is_gemma4(vocabulary, architecture)
+        writer.add_tokenizer_model("gemma4" if by_merges else "llama")
+        if by_merges:
+            _add_merges(writer, vocabulary)
         if table or squeezes:
             differs("its SentencePiece BPE neither normalises text nor removes extra spaces")
-        if not has_bytes:
-            differs("without the 256 byte tokens, it stops at a character that has no token")
-    if vocabulary.chat_templates and vocabulary.add_space_prefix > vocabulary.space_after_special:
-        differs("it puts a space before the text that follows a special token")
+        if not _has_every_byte(vocabulary):
+            differs("without the 256 byte tokens, it aborts at a character that has no token")
     writer.add_tokenizer_pre("default")
     writer.add_add_space_prefix(vocabulary.add_space_prefix)
     if _GEMMA4_MARKUP.issubset(vocabulary.tokens):
@@ -169,6 +185,18 @@ def _add_pieces(writer: GGUFWriter, vocabulary: Vocabulary) -> Sequence[TokenTyp
     _add_array(writer, Keys.Tokenizer.LIST, tokens, GGUFValueType.STRING)
     _add_array(writer, Keys.Tokenizer.SCORES, vocabulary.scores, GGUFValueType.FLOAT32)
     return types
+
+
+def _is_gemma4(vocabulary: Vocabulary, architecture: str) -> bool:
+    """Ollama runs no other kind with this architecture. It adds BOS, and never a space."""
+    fits = bool(vocabulary.merges) and vocabulary.add_bos and not vocabulary.add_space_prefix
+    return fits and (architecture == "gemma4" or _GEMMA4_TURNS.issubset(vocabulary.tokens))
+
+
+def _has_every_byte(vocabulary: Vocabulary) -> bool:
+    """A character of ASCII may stand for its byte, as the tab does in Gemma's tokenizer.json."""
+    short = {token for token in vocabulary.tokens if len(token) == 1 or token.startswith("<0x")}
+    return all(f"<0x{n:02X}>" in short or (n < 0x80 and chr(n) in short) for n in _BYTES)
 
 
 def _piece_normalization(vocabulary: Vocabulary) -> _Normalization:
@@ -189,10 +217,11 @@ def _piece_normalization(vocabulary: Vocabulary) -> _Normalization:
         elif step["type"] == "Strip" or step.get("pattern") in _SQUEEZING:
             squeezes = True
         elif step["type"] in _UNICODE_FORMS:
-            differs(f"it does not normalise as {step['type']} does, so give it normalised text")
+            if step["type"] != "NFC":
+                differs(f"it does not normalise as {step['type']} does")
         elif step == _MARK_SPACES or step.get("replacement") == SPACE:
             marks_spaces = True
-            if step.get("split") and any(SPACE in token[1:] for token in vocabulary.tokens):
+            if step.get("split") and any(SPACE in token[1:] for token in _normal(vocabulary)):
                 differs("it does not split text at spaces before it merges")
         elif marks_spaces and step["type"] == "Split" and step["pattern"] == {"String": " "}:
             continue  # Gemma's. By now the text has no space left.

@@ -6,6 +6,7 @@ import struct
 from weightmill.errors import WrongTarget, warn
 from weightmill.formats.inputs import Sources
 from weightmill.layout import Export, Layout
+from weightmill.losses import refuse
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.tokenizers.load import read_vocabulary
@@ -48,7 +49,7 @@ def embedding_rows(checkpoint: Checkpoint) -> int:
 def layout(vocabulary: Vocabulary) -> Layout:
     if vocabulary.kind == "wordpiece":
         raise WrongTarget("model_tokenizer.bin cannot hold a WordPiece tokenizer.")
-    _warn_of_differences(vocabulary)
+    _check_readers(vocabulary)
     records = _byte_level(vocabulary) if vocabulary.kind == "byte_bpe" else _pieces(vocabulary)
     longest = max(len(text) for _, text in records)
     body = b"".join(struct.pack("<fI", score, len(text)) + text for score, text in records)
@@ -92,27 +93,23 @@ def warn_of_size(rows: int) -> None:
         )
 
 
-def _warn_of_differences(vocabulary: Vocabulary) -> None:
-    warn_of_size(len(vocabulary.tokens))
-    if (bos := vocabulary.special.get("bos")) != HOST_BOS or not vocabulary.add_bos:
-        ours = f"with {bos}" if vocabulary.add_bos else "with none"
-        warn(
-            f"The ncnn runtime's own command line starts a prompt with BOS {HOST_BOS}, and this "
-            f"tokenizer starts it {ours}."
-        )
+def _check_readers(vocabulary: Vocabulary) -> None:
     fallbacks = tuple(f"<0x{byte:02X}>" for byte in range(256))
-    if vocabulary.tokens[HOST_FIRST_BYTE : HOST_FIRST_BYTE + 256] != fallbacks:
-        warn(
-            "The ncnn runtime's own command line expects the byte tokens at ids 3 to 258. This "
-            "tokenizer differs, so a character that is not itself a token gets wrong ids."
-        )
-    if vocabulary.kind == "byte_bpe":
-        warn(
-            "The reader of model_tokenizer.bin does no pre-splitting, so its ids can differ from "
-            "this byte-level BPE's, mostly around digits, punctuation and runs of spaces."
-        )
-    elif vocabulary.kind == "unigram":
-        warn(
-            "The reader of model_tokenizer.bin merges pairs, and this tokenizer is a Unigram "
-            "model, so it can split the same text into other tokens."
-        )
+    holds = {
+        f"starts a prompt with BOS {HOST_BOS}": (
+            vocabulary.add_bos and vocabulary.special["bos"] == HOST_BOS
+        ),
+        "expects the byte tokens at ids 3 to 258": (
+            vocabulary.tokens[HOST_FIRST_BYTE : HOST_FIRST_BYTE + 256] == fallbacks
+        ),
+        "does no pre-splitting": vocabulary.kind != "byte_bpe",
+        "merges pairs, as a Unigram model does not": vocabulary.kind != "unigram",
+    }
+    warn_of_size(len(vocabulary.tokens))
+    if broken := ", and ".join(habit for habit, is_met in holds.items() if not is_met):
+        said = f"Unlike this tokenizer, the ncnn runtime's own command line {broken}."
+        # With another size it aborts, so it cannot give a wrong result until it is edited.
+        if len(vocabulary.tokens) == HOST_VOCAB_SIZE:
+            refuse("runtime_limits", said)
+        else:
+            warn(said)

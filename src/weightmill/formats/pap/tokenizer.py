@@ -154,6 +154,7 @@ def read_tokenizer(tokens: Tokens, section: bytes, fields: Fields, label: str) -
         add_eos=fields.flag("add_eos"),
         add_space_prefix=fields.flag("add_space_prefix"),
         chat_templates=templates,
+        named_tokens={f"{role}_token": names[number] for role, number in special.items()},
         space_after_special=fields.flag("space_after_special"),
     )
 

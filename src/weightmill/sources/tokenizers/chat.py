@@ -19,6 +19,13 @@ from typing import Any, NoReturn
 MOST_SECONDS = 3  # of the processor
 MOST_BYTES = 512 << 20
 LONGEST_TEXT = 100_000
+QUESTION = "How many sacks came in today?"
+TURNS = (
+    ("system", "You keep the books of a mill."),
+    ("user", QUESTION),
+    ("assistant", "Twelve: 7 of wheat and 5 of rye."),
+    ("user", "Merci ! Write that as Python:\n\n    sacks = ..."),
+)
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -44,6 +51,19 @@ def render(
     """
     request = json.dumps([template, dict(tokens), [asdict(each) for each in conversations]])
     return [text if ok else Unrenderable(text) for ok, text in json.loads(_in_a_process(request))]
+
+
+def example_prompt(template: str, tokens: Mapping[str, str]) -> str:
+    """TURNS, in the first form that the template takes."""
+    messages = [{"role": role, "content": text} for role, text in TURNS]
+    in_parts = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in TURNS]
+    # Some templates take no system turn, and a multimodal one may take content only in parts.
+    forms = [Conversation(turns) for turns in (messages, messages[1:], in_parts, in_parts[1:])]
+    results = render(template, tokens, forms)
+    result = next((r for r in results if isinstance(r, str) and QUESTION in r), results[0])
+    if isinstance(result, Unrenderable):
+        raise result
+    return result
 
 
 @lru_cache(maxsize=16)

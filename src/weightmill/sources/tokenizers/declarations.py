@@ -10,6 +10,7 @@ from typing import Any
 from weightmill.errors import WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json, reading
+from weightmill.text import decoded
 
 LARGEST_FILE = 128 << 20
 # In the order in which transformers appends those that a vocabulary lacks. eot ends a turn.
@@ -34,12 +35,12 @@ CLASS_ROLES = {
 }
 # The class that a model_type implies. The first pattern that matches holds.
 _FAMILY_CLASSES = {
-    "bert": "BertTokenizer",
+    "bert|nomic_bert": "BertTokenizer",
     "gemma.*": "GemmaTokenizer",
-    "gpt2": "GPT2Tokenizer",
-    "gpt_neox": "GPTNeoXTokenizer",
+    "gpt2|phi|starcoder2": "GPT2Tokenizer",
+    "gpt_neox|olmoe": "GPTNeoXTokenizer",
     "llama": "LlamaTokenizer",
-    "qwen3_5.*": "Qwen3_5Tokenizer",
+    "qwen(3_5|4).*": "Qwen3_5Tokenizer",
     "qwen[23].*": "Qwen2Tokenizer",
     "roberta": "RobertaTokenizer",
     "t5": "T5Tokenizer",
@@ -98,8 +99,7 @@ def read_limited(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    with well_formed(path):
-        return read_limited(path).decode("utf-8-sig").replace("\r\n", "\n")
+    return decoded(read_limited(path), path).replace("\r\n", "\n")
 
 
 def added_token(entry: Mapping[str, Any]) -> Added:
@@ -158,9 +158,11 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
             role: ids[0]
             for config in reversed(configs)
             for role in ROLES
-            if (ids := _ids(config.get(f"{role}_token_id")))
+            if (ids := listed_ids(config.get(f"{role}_token_id")))
         },
-        stop_ids=tuple(number for config in configs for number in _ids(config.get("eos_token_id"))),
+        stop_ids=tuple(
+            number for config in configs for number in listed_ids(config.get("eos_token_id"))
+        ),
         chat_templates=dict(sorted((_template_files(checkpoint) or templates).items())),
         sampling=_sampling(generation),
     )
@@ -211,7 +213,7 @@ def _further_special(named: Mapping[str, Any]) -> Iterator[str]:
         yield from map(_name, tokens.values() if isinstance(tokens, dict) else tokens)
 
 
-def _ids(value: object) -> list[int]:
+def listed_ids(value: object) -> list[int]:
     return [item for item in (value if isinstance(value, list) else [value]) if type(item) is int]
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 from weightmill.errors import WeightmillError
+from weightmill.sources.tokenizers.byte_level import from_bytes
 from weightmill.sources.tokenizers.declarations import Declarations, added_token, as_text
 from weightmill.sources.tokenizers.merges import Merges, as_pairs
 from weightmill.sources.tokenizers.spelling import SPACE
@@ -44,6 +45,12 @@ def from_definition(
         own = {piece: number for number, (piece, _) in enumerate(own)}
     added = {entry["id"]: added_token(entry) for entry in document.get("added_tokens") or []}
     merges = as_pairs(model["merges"], own) if method == "BPE" else ()
+    if method == "BPE" and not byte_level and SPACE not in own and from_bytes(b" ") in own:
+        raise WeightmillError(
+            f"{file} has the tokens of a byte-level BPE and the steps of a SentencePiece one, so "
+            "it loses every space. transformers 5 saves that when tokenizer_class names "
+            "LlamaTokenizer by mistake. Copy tokenizer.json from the base model."
+        )
     table = tabulate(own, added, declared, rows, file)
     "".join(table.tokens).encode()  # JSON can spell half of a surrogate pair.
 

@@ -1,12 +1,16 @@
 """A checkpoint's tokenizer, in whichever form it was saved."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from weightmill.errors import WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.mtp import text_config
+from weightmill.sources.tokenizers import patterns
 from weightmill.sources.tokenizers.declarations import (
     CLASS_ROLES,
     Declarations,
@@ -17,19 +21,26 @@ from weightmill.sources.tokenizers.definition import from_definition
 from weightmill.sources.tokenizers.merges import read_with_lazy_merges
 from weightmill.sources.tokenizers.pieces import from_fairseq, from_sentencepiece, piece_scores
 from weightmill.sources.tokenizers.plain_files import from_vocab_and_merges, from_vocab_txt
-from weightmill.sources.tokenizers.tekken import from_tekken
+from weightmill.sources.tokenizers.ranks import from_tekken, from_tiktoken, tekken_pattern
+from weightmill.sources.tokenizers.stages import steps
 from weightmill.sources.tokenizers.version_2 import as_version_1, roles_in
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 
-MOST_ROWS = 1 << 22
+# Twice the largest published vocabulary. A job reads it within its bound on memory.
+MOST_ROWS = 1 << 19
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 _MISTRAL_PIECES = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
+TEKKEN_TOKENS = frozenset({"[INST]", "[/INST]", "<SPECIAL_999>"})
 _FAIRSEQ_FILE = "sentencepiece.bpe.model"
 
 
-def read_vocabulary(checkpoint: Checkpoint, rows: int) -> Vocabulary:
-    """The tokenizer, padded to the `rows` of the embedding. tokenizer.json wins over the others."""
-    files, rows = checkpoint.companions, _checked(rows)
+def read_vocabulary(checkpoint: Checkpoint, rows: int | None) -> Vocabulary:
+    """The tokenizer, padded to the `rows` of the embedding. tokenizer.json wins over the others.
+
+    Without `rows`, those of the config are taken.
+    """
+    files = checkpoint.companions
+    rows = _checked(_declared_rows(checkpoint) if rows is None else rows)
     if "tokenizer.json" in files:
         return _read_definition(checkpoint, rows)
     if "tekken.json" in files:
@@ -39,6 +50,10 @@ def read_vocabulary(checkpoint: Checkpoint, rows: int) -> Vocabulary:
     if vocabulary := read_sentencepiece(checkpoint, rows):
         return vocabulary
     declared = read_declarations(checkpoint)
+    if tiktoken := files.get("tiktoken.model"):
+        with well_formed(tiktoken):
+            document = from_tiktoken(files, declared, rows)
+            return from_definition(document, declared, rows, tiktoken.name)
     if "vocab.json" in files and "merges.txt" in files:
         with well_formed(f"{files['vocab.json']} with merges.txt"):
             document = from_vocab_and_merges(files["vocab.json"], files["merges.txt"], declared)
@@ -73,11 +88,11 @@ def _read_definition(checkpoint: Checkpoint, rows: int) -> Vocabulary:
     with well_formed(path):
         document = as_version_1(read_with_lazy_merges(path))
         roles = {**declared.assumed_roles, **roles_in(document)}
-        # As in transformers 5, the post-processor of a tokenizer.json alone adds BOS and EOS.
-        silent = replace(declared, options={}, assumed_roles=roles)
-        vocabulary = from_definition(document, silent, rows, path.name)
+        starts = {"add_bos_token": _starts_with_bos(document, declared, roles)}
+        declared = replace(declared, options=starts, assumed_roles=roles)
+        _mend_mistrals_pattern(document, checkpoint.companions.get("tekken.json"))
+        vocabulary = from_definition(document, declared, rows, path.name)
     del document
-    _warn_of_overridden_framing(declared, vocabulary)
     pieces = _sentencepiece_file(checkpoint)
     if vocabulary.kind != "piece_bpe" or pieces is None:
         return vocabulary
@@ -95,16 +110,33 @@ def _with_own_scores(vocabulary: Vocabulary, scores: dict[str, float]) -> Vocabu
     return replace(vocabulary, scores=tuple(scores.get(token, 0.0) for token in vocabulary.tokens))
 
 
-def _warn_of_overridden_framing(declared: Declarations, vocabulary: Vocabulary) -> None:
-    for role, added in (("bos", vocabulary.add_bos), ("eos", vocabulary.add_eos)):
-        wanted = declared.options.get(f"add_{role}_token")
-        if isinstance(wanted, bool) and wanted != added and role in vocabulary.special:
-            warn(
-                f"tokenizer_config.json has add_{role}_token: {str(wanted).lower()}, but the "
-                f"post-processor of tokenizer.json {'adds' if added else 'does not add'} "
-                f"{role.upper()}. The post-processor decides, as in transformers 5. If the model "
-                "was trained the other way, set the option on the tokenizer and save it again."
-            )
+def _starts_with_bos(
+    document: Mapping[str, Any], declared: Declarations, assumed: Mapping[str, str]
+) -> bool:
+    """Whether the model was trained with a BOS that the post-processor may not add.
+
+    transformers 4 obeyed add_bos_token, and transformers 5 does not. Gemma's tokenizer starts every
+    text with <bos>, but may leave that to its chat template.
+    """
+    bos = {**assumed, **declared.roles}.get("bos")
+    if bos == "<bos>" and document["model"].get("byte_fallback"):
+        return True
+    return bos is not None and declared.options.get("add_bos_token") is True
+
+
+def _mend_mistrals_pattern(document: Mapping[str, Any], tekken: Path | None) -> None:
+    """Some tokenizer.json files that were made of a tekken.json got Llama 3's pattern by mistake.
+
+    A fine-tune inherits it without the tekken.json, and is known by that file's reserved tokens.
+    """
+    splits = [step for step in steps(document, "pre_tokenizer") if step["type"] == "Split"]
+    if len(splits) != 1 or splits[0]["pattern"] != {"Regex": patterns.LLAMA3}:
+        return
+    if tekken is not None:
+        with well_formed(tekken):
+            splits[0]["pattern"] = {"Regex": tekken_pattern(tekken)}
+    elif {token["content"] for token in document.get("added_tokens") or ()} >= TEKKEN_TOKENS:
+        splits[0]["pattern"] = {"Regex": patterns.TEKKEN}
 
 
 def _as_mistral(declared: Declarations) -> Declarations:
@@ -127,7 +159,14 @@ def _sentencepiece_file(checkpoint: Checkpoint) -> Path | None:
     return next((files[name] for name in names if name in files), None)
 
 
+def _declared_rows(checkpoint: Checkpoint) -> int:
+    rows = text_config(checkpoint.config).get("vocab_size")
+    return rows if type(rows) is int else MOST_ROWS
+
+
 def _checked(rows: int) -> int:
     if not 0 < rows <= MOST_ROWS:
-        raise WeightmillError(f"The embedding has {rows} rows, and the limit is 1 to {MOST_ROWS}.")
+        raise WeightmillError(
+            f"The embedding has {rows:,} rows, and the limit of a vocabulary is 1 to {MOST_ROWS:,}."
+        )
     return rows

@@ -6,7 +6,7 @@ Parsed whole, the half million merges of a large tokenizer.json take more memory
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +61,20 @@ def as_pairs(listed: Iterable[Any], own: Mapping[str, int]) -> Merges:
             pair = next(pair for pair in pairs if len(pair) != 2 or not own.keys() >= set(pair))
             raise ValueError(f"the merge {pair!r:.80} is not a pair of its tokens") from None
     return tuple(merges)
+
+
+def unreachable(tokens: Iterable[str], merges: Merges) -> Iterator[str]:
+    """Those that the merges do not make of their own letters: ignore_merges alone gives them."""
+    ranks = dict(zip(reversed(merges), range(len(merges) - 1, -1, -1), strict=True))
+    none = len(merges)
+    for token in tokens:
+        parts = list(token)
+        found = [ranks.get(pair, none) for pair in pairwise(parts)]
+        while found and (best := min(found)) != none:
+            at = found.index(best)
+            parts[at : at + 2] = [parts[at] + parts[at + 1]]
+            del found[at]
+            for near in range(max(at - 1, 0), min(at + 1, len(found))):
+                found[near] = ranks.get((parts[near], parts[near + 1]), none)
+        if found:
+            yield token

@@ -5,12 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from weightmill.errors import WeightmillError, warn
+from weightmill.errors import WeightmillError
+from weightmill.losses import refuse
 from weightmill.sources.tokenizers.declarations import Added, Declarations, read_limited
 from weightmill.sources.tokenizers.plain_files import cls_and_sep
 from weightmill.sources.tokenizers.spelling import SPACE
 from weightmill.sources.tokenizers.stages import joined
-from weightmill.sources.tokenizers.table import Table, tabulate
+from weightmill.sources.tokenizers.stripping import felt_stripping
+from weightmill.sources.tokenizers.table import tabulate
 from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
 
 _UNIGRAM, _BPE = 1, 2
@@ -75,11 +77,20 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
             table.types[number] = TokenType(piece.type)
 
     options = declared.options
-    _warn_of_guesses(path.name, declared, table)
+    template = declared.chat_templates.get("default")
+    if name := felt_stripping(table.added.values(), template, table.named):
+        refuse(
+            "tokenization",
+            f"The token {name!r} has lstrip, rstrip or single_word, which {path.name} alone cannot "
+            "keep, so text beside it would get other ids. Put the model's tokenizer.json there.",
+        )
     prefix = model.normalizer_spec.add_dummy_prefix and options.get("add_prefix_space") is not False
     # Without the setting, transformers' Llama class is not "legacy", and its general class is.
     legacy = family != "llama" if options.get("legacy") is None else bool(options["legacy"])
-    ends = options.get("add_eos_token", declared.tokenizer_class == "T5Tokenizer")
+    is_t5 = declared.tokenizer_class == "T5Tokenizer"
+    ends = options.get("add_eos_token", is_t5)
+    # Models were trained with their BOS, which transformers 4 added unless told not to.
+    starts = not is_t5 if options.get("add_bos_token") is None else options["add_bos_token"]
     return Vocabulary(
         kind="unigram" if model.trainer_spec.model_type == _UNIGRAM else "piece_bpe",
         tokens=table.tokens,
@@ -90,7 +101,7 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
         sentencepiece=_without_paths(model),
         special=table.special,
         stop_ids=table.stop_ids,
-        add_bos=bool(options.get("add_bos_token")) and "bos" in table.special,
+        add_bos=bool(starts) and "bos" in table.special,
         add_eos=bool(ends) and "eos" in table.special,
         add_space_prefix=prefix,
         chat_templates=declared.chat_templates,
@@ -111,19 +122,6 @@ def _sentinels(declared: Declarations, pieces: list[str], rows: int) -> dict[int
         number: Added(f"<extra_id_{last - number}>", special=True, normalized=False)
         for number in range(len(pieces), min(last + 1, rows))
     }
-
-
-def _warn_of_guesses(file: str, declared: Declarations, table: Table) -> None:
-    if "bos" in table.special and declared.options.get("add_bos_token") is None:
-        warn(
-            f"Nothing beside {file} says whether a text starts with BOS, so none is added, as in "
-            "transformers 5. Most models need it: set add_bos_token in tokenizer_config.json."
-        )
-    if names := [t.content for t in table.added.values() if t.lstrip or t.rstrip or t.single_word]:
-        warn(
-            f"lstrip, rstrip and single_word, as on {names[0]!r}, are not kept with {file} alone, "
-            "so text beside such a token may get other ids. Put the model's tokenizer.json there."
-        )
 
 
 def from_fairseq(path: Path, declared: Declarations) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.sources.tokenizers.declarations import ROLES, Added, Declarations
 from weightmill.sources.tokenizers.vocabulary import TokenType
 
-# Tokens that no text holds. Gemma 3's text models keep the image's placeholder, without a row.
-_FILLER = re.compile(r"(?i)[<\[]\|?(pad|padding|pad_token)\|?[>\]]|<(image|audio)_soft_token>")
+_PADDING = re.compile(r"(?i)[<\[]\|?(pad|padding|pad_token)\|?[>\]]")
+# Published text models keep the placeholders of their multimodal kin, without a row.
+_PLACEHOLDER = re.compile(r"<(image|audio)_soft_token>")
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,15 @@ def tabulate(
             added[ids[name]] = replace(token, special=True)
     in_use = {name for role, name in roles.items() if role != "pad"}
     for number, name in [(number, names[number]) for number in added if number >= rows]:
-        is_filler = name == roles.get("pad") or _FILLER.fullmatch(name)
-        if is_filler and name not in own and name not in in_use:
+        is_padding = name == roles.get("pad") or _PADDING.fullmatch(name)
+        if name in own or name in in_use or not (is_padding or _PLACEHOLDER.fullmatch(name)):
+            continue
+        del ids[name], names[number], added[number]
+        if is_padding:
             warn(
                 f"The added token {name!r} has id {number}, beyond the {rows} rows of the "
                 "embedding. It only fills space, so it is left out."
             )
-            del ids[name], names[number], added[number]
     _refuse_beyond(names, own, rows, file)
 
     tokens = list(map(names.get, range(rows)))
@@ -64,13 +67,14 @@ def tabulate(
     special.update((role, ids[name]) for role, name in roles.items() if name in ids)
     if list(names) != sorted(names):
         ids = {names[number]: number for number in sorted(names)}
+    named = {**declared.named, **{f"{role}_token": name for role, name in roles.items()}}
     return Table(
         ids=ids,
         tokens=tuple(tokens),  # type: ignore[arg-type]  # the gaps were filled above
         types=types,
         added=dict(sorted(added.items())),
         special={role: special[role] for role in ROLES if role in special},
-        named={**declared.named, **{f"{role}_token": name for role, name in roles.items()}},
+        named=dict(sorted(named.items())),
         stop_ids=tuple(sorted(names.keys() & {special.get("eos", -1), *declared.stop_ids})),
     )
 

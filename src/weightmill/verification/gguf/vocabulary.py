@@ -8,6 +8,7 @@ import numpy as np
 from gguf import Keys
 
 from weightmill.errors import WeightmillError
+from weightmill.formats.gguf.tokenizer import ALL_STOPS_KEY
 from weightmill.sources.tokenizers.spelling import spell
 from weightmill.sources.tokenizers.vocabulary import TokenType
 from weightmill.verification.checks import Finding
@@ -51,7 +52,7 @@ _INFILLING_TOKEN = re.compile(r"<.*(fim|pre|suf|mid|repo|file_sep).*>", re.IGNOR
 _BY_MERGES = ("gpt2", "gemma4")
 _BY_SCORES = ("llama", "t5")
 _MATCHED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
-_OWN_CHECKS = (Key.LIST, Key.TOKEN_TYPE, Key.SCORES, Key.EOT_ID, Key.EOM_ID)
+_OWN_CHECKS = (Key.LIST, Key.TOKEN_TYPE, Key.SCORES, Key.EOT_ID, Key.EOM_ID, ALL_STOPS_KEY)
 
 
 def check_tokenizer(expected: Fields, found: Fields, declared: Declared, *, chats: bool) -> Finding:
@@ -127,6 +128,8 @@ def _as_taken(fields: Fields, key: str) -> Any:
     if key == Key.PRE:
         alike = (line for line in SPLIT_ALIKE if splitting in line.split())
         return None if model == "gemma4" else next(alike, splitting).split(" ")[0]
+    if key == Key.ADD_BOS and model == "gemma4":
+        return True
     if key == Key.ADD_PREFIX and model not in _BY_SCORES:
         return None
     if key.startswith(Key.CHAT_TEMPLATE) and isinstance(value, str):
@@ -135,7 +138,7 @@ def _as_taken(fields: Fields, key: str) -> Any:
         return value if value is not ABSENT else ""
     adds_bos = splitting in (*SPLIT_ALIKE[0].split(), "tekken", "chameleon")
     defaults = {
-        Key.ADD_BOS: model in ("llama", "bert", "gemma4") or (model == "gpt2" and adds_bos),
+        Key.ADD_BOS: model in ("llama", "bert") or (model == "gpt2" and adds_bos),
         Key.ADD_EOS: model == "t5",
         Key.ADD_SEP: model == "bert" or splitting == "roberta-bpe",
         Key.ADD_PREFIX: model == "llama",
@@ -213,6 +216,10 @@ def _stop_faults(
     for key in STOP_KEYS[1:]:
         if key in found and not any(same(each, found[key]) for each in allowed):
             yield f"{key} is {found[key]}, at which the source does not stop"
+    if ALL_STOPS_KEY in found:  # which Ollama reads, and llama.cpp's converter does not write
+        every = set(np.ravel(found[ALL_STOPS_KEY]).tolist())
+        if not declared.stops(tokens) <= every <= allowed | by_name:
+            yield departure(ALL_STOPS_KEY, sorted(allowed), sorted(every))
     # GGUF has room for three.
     wanted = allowed if len(allowed - by_name) < len(STOP_KEYS) else listed(expected)
     for number in sorted(wanted - by_name - listed(found)):
