@@ -7,6 +7,7 @@ from dataclasses import replace
 from gguf import GGUFValue, GGUFValueType, GGUFWriter, Keys
 
 from weightmill.errors import WeightmillError
+from weightmill.formats.gguf.model import GgufModel
 from weightmill.formats.gguf.token_models import add_tokens, differs
 from weightmill.losses import refuse
 from weightmill.settings import Settings
@@ -67,9 +68,9 @@ def tokenizer_fields(
     return writer.kv_data[0]
 
 
-def fields_with_chat(fields: Mapping[str, GGUFValue], settings: Settings) -> dict[str, GGUFValue]:
-    """A GGUF source's fields under the settings chat_template and eos_token."""
-    key, writer, fields = Keys.Tokenizer, GGUFWriter(None, ""), dict(fields)
+def model_with_chat(model: GgufModel, settings: Settings) -> GgufModel:
+    """A GGUF source under the settings chat_template and eos_token."""
+    key, writer, fields = Keys.Tokenizer, GGUFWriter(None, ""), dict(model.fields)
     if template := chosen_template(settings):
         fields = {k: field for k, field in fields.items() if not k.startswith(key.CHAT_TEMPLATE)}
         writer.add_chat_template(template)
@@ -84,7 +85,9 @@ def fields_with_chat(fields: Mapping[str, GGUFValue], settings: Settings) -> dic
             differs("it would end every text with the new EOS")
         writer.add_eos_token_id(eos)
         _add_stops(writer, tokens, [int(n) for n in stops if n in range(len(tokens))], eos, None)
-    return fields | writer.kv_data[0]
+    fields |= writer.kv_data[0]
+    tokenizer = {name: field for name, field in fields.items() if name.startswith("tokenizer.")}
+    return replace(model, fields=fields, tokenizer=tokenizer)
 
 
 def implied_name(vocabulary: Vocabulary) -> str | None:
