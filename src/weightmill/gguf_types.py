@@ -58,7 +58,7 @@ ENCODINGS = {
     "q4_0": Encoding(2, 32, 18, 32, "quants", "f16", 1 / 8 + 2**-10, 1 / 4),
     "iq4_nl": Encoding(20, 32, 18, 32, "quants", "f16", 1 / 4, 1 / 4),
     "iq4_xs": Encoding(23, 256, 136, 32, "quants", "iq4_nl", 1 / 4, 1 / 4),
-    "mxfp4": Encoding(39, 32, 17, 32, "unsearched", "f16", 0.3, 0.3, uses_matrix=False),
+    "mxfp4": Encoding(39, 32, 17, 32, "quants", "f16", 0.3, 0.3, uses_matrix=False),
     "q3_k": Encoding(11, 256, 110, 16, "quants", "q4_0", 1 / 2, 1 / 2),
     "iq3_s": Encoding(21, 256, 110, 32, "grids", "iq4_nl", 3, 0.6),
     "iq3_xxs": Encoding(18, 256, 98, 32, "grids", "iq4_nl", 3, 0.6, needs_matrix=True),
@@ -66,12 +66,12 @@ ENCODINGS = {
     "iq2_s": Encoding(22, 256, 82, 16, "grids", "iq4_nl", 4, 0.85, needs_matrix=True),
     "iq2_xs": Encoding(17, 256, 74, 16, "grids", "iq4_nl", 4, 0.85, needs_matrix=True),
     "iq2_xxs": Encoding(16, 256, 66, 32, "grids", "iq4_nl", 4, 0.85, needs_matrix=True),
-    "tq2_0": Encoding(35, 256, 66, 256, "unsearched", "q4_0", 0.501, inf, uses_matrix=False),
+    "tq2_0": Encoding(35, 256, 66, 256, "quants", "q4_0", 0.501, inf, uses_matrix=False),
     "iq1_m": Encoding(29, 256, 56, 16, "grids", "iq4_nl", 8, 0.9, needs_matrix=True),
-    "tq1_0": Encoding(34, 256, 54, 256, "unsearched", "q4_0", 0.501, inf, uses_matrix=False),
+    "tq1_0": Encoding(34, 256, 54, 256, "quants", "q4_0", 0.501, inf, uses_matrix=False),
     "iq1_s": Encoding(19, 256, 50, 32, "grids", "iq4_nl", 8, 0.9, needs_matrix=True),
 }
-OTHER_ENCODINGS = tuple(n for n, e in ENCODINGS.items() if e.kernel in ("grids", "unsearched"))
+OTHER_ENCODINGS = (*(n for n, e in ENCODINGS.items() if e.kernel == "grids"), "tq1_0", "tq2_0", "mxfp4")
 
 # A comma before the "=" belongs to the pattern, as in blk\.[0-9]{1,2}\.ffn_down=q6_k.
 _ITEM = re.compile(r"[^\s,][^\s=]*(?:=[^\s,]*)?")

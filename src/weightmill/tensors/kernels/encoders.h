@@ -249,6 +249,47 @@ SHARED void encode_iq4(Tile *tile, int block) {
     }
 }
 
+/* TQ1_0 and TQ2_0: -1, 0 or 1 times the block's largest magnitude. */
+SHARED void encode_ternary(Tile *tile, bool in_trits) {
+    Floats d = absolute(peak_of(tile->x, SPAN)), inverse = 1 / d;
+    inverse = or_zero(inverse < INFINITY, inverse);
+    Ints *codes = tile->codes;
+    EACH(i, SPAN) codes[i] = 1 + (tile->x[i] * inverse <= -0.5f) - (tile->x[i] * inverse >= 0.5f);
+    static const struct { int start, bytes, trits; } parts[] = {{0, 32, 5}, {160, 16, 5}, {240, 4, 4}};
+    if (in_trits) EACH(p, 3) EACH(i, parts[p].bytes) {
+        /* Five digits in base 3, as a fraction of 256 that is rounded up. */
+        Ints number = {0};
+        EACH(n, 5) number = 3 * number + (n < parts[p].trits ? codes[parts[p].start + i + n * parts[p].bytes] : (Ints){0});
+        *tile->end++ = (number * 256 + 242) / 243;
+    }
+    if (!in_trits) put_packed(tile, codes, SPAN, 0, 2, 32);
+    put_half(tile, d);
+}
+
+SHARED void encode_mxfp4(Tile *tile) {
+    static const float doubled[8] = {0, 1, 2, 3, 4, 6, 8, 12};
+    EACH(g, 8) {
+        const Floats *x = tile->x + 32 * g;
+        Ints peak = (Ints)(absolute(peak_of(x, 32)) * 0x1p64f), codes[32];
+        /* ggml floors log2f, which rounds up to a whole number from just below a power of two. */
+        Floats above = floats_of((peak >> 23) - 190), gap = 1 - (Floats)((peak & 0x7fffff) | 0x3f000000);
+        Ints exponent = ((peak >> 23) - 66 - (above - gap * 1.442695f == above)) & (peak != 0) & 0xff;
+        exponent = lesser_ints(exponent, all_ints(254));
+        Floats step = (Floats)pick_ints(exponent < 2, 0x200000 + (exponent << 21), (exponent - 1) << 23);
+        EACH(i, 32) {
+            Floats least = absolute(x[i]);
+            Ints code = {0};
+            UNROLLED for (int level = 1; level < 8; level++) {
+                Floats miss = absolute(doubled[level] * step - absolute(x[i]));
+                code = pick_ints(miss < least, all_ints(level), code), least = lesser(miss, least);
+            }
+            codes[i] = code | ((code != 0) & (x[i] < 0) & 8);
+        }
+        *tile->end++ = exponent;
+        put_packed(tile, codes, 32, 0, 4, 16);
+    }
+}
+
 LANEWISE void encode(Tile *tile, enum encoding encoding) {
     tile->end = tile->bytes;
     switch (encoding) {
@@ -263,6 +304,10 @@ LANEWISE void encode(Tile *tile, enum encoding encoding) {
     case Q6_K: encode_q6_k(tile); break;
     case IQ4_NL: encode_iq4(tile, 32); break;
     case IQ4_XS: encode_iq4(tile, SPAN); break;
+    case TQ1_0: encode_ternary(tile, true); break;
+    case TQ2_0: encode_ternary(tile, false); break;
+    case MXFP4: encode_mxfp4(tile); break;
+    default: break;
     }
 }
 

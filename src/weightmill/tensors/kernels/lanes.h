@@ -52,7 +52,9 @@ LANEWISE Floats pick(Ints where, Floats yes, Floats no) {
  * lesser        a < b ? a : b, also for NaN and for zeros. `greater` is its mirror.
  * if_less       a < b ? yes : no
  * whole         rounded to nearest even, for magnitudes below 2^22
- * look_up       table[index], for a table of 16 */
+ * look_up       table[index], for a table of 16
+ * permuted      values[index % LANES], above 4 lanes
+ * load_shorts   LANES of them, widened */
 #if LANES == 16
 
 #define INTEGERS(operation, a, b) (Ints) _mm512_##operation((__m512i)(a), (__m512i)(b))
@@ -69,6 +71,9 @@ LANEWISE Floats if_less(Floats a, Floats b, Floats yes, Floats no) {
 LANEWISE Floats look_up(const float *table, Ints index) {
     return _mm512_permutexvar_ps((__m512i)index, _mm512_loadu_ps(table));
 }
+
+LANEWISE Floats permuted(Floats values, Ints index) { return _mm512_permutexvar_ps((__m512i)index, values); }
+LANEWISE Ints load_shorts(const uint16_t *at) { return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)at)); }
 
 #elif LANES == 8
 
@@ -89,8 +94,12 @@ LANEWISE Floats look_up(const float *table, Ints index) {
                             (Floats)((Words)index << 28));
 }
 
+LANEWISE Floats permuted(Floats values, Ints index) { return _mm256_permutevar8x32_ps(values, (__m256i)index); }
+LANEWISE Ints load_shorts(const uint16_t *at) { return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)at)); }
+
 #else
 
+LANEWISE Ints load_shorts(const uint16_t *at) { return (Ints){at[0], at[1], at[2], at[3]}; }
 LANEWISE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
 LANEWISE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
 LANEWISE Floats if_less(Floats a, Floats b, Floats yes, Floats no) { return pick(a < b, yes, no); }

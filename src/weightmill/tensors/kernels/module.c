@@ -103,18 +103,19 @@ static PyObject *py_quantize_ggml(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_quantize(PyObject *self, PyObject *args) {
-    Py_buffer b[3];
+    Py_buffer b[4];
     int kind, encoding;
     Py_ssize_t rows, columns;
-    if (!PyArg_ParseTuple(args, "y*iy*w*inn", &b[0], &kind, &b[1], &b[2], &encoding, &rows, &columns))
+    if (!PyArg_ParseTuple(args, "y*iy*w*inny*", &b[0], &kind, &b[1], &b[2], &encoding, &rows, &columns, &b[3]))
         return NULL;
     Block block = block_of(encoding);
-    Matrix matrix = {encoding, kind, rows, columns, b[0].buf, b[1].len ? b[1].buf : NULL, b[2].buf};
+    Matrix matrix = {encoding, kind, rows, columns, b[0].buf, b[1].len ? b[1].buf : NULL, b[2].buf,
+                     grid_in(b[3].buf, b[3].len)};
     RUN_IF(is_kind(kind) && block.values && columns > 0 && columns % block.values == 0 &&
                holds(b[0], rows, columns, width_of(kind)) && holds(b[1], b[1].len > 0, columns, 4) &&
-               holds(b[2], rows, columns / block.values, block.bytes),
+               holds(b[2], rows, columns / block.values, block.bytes) && (matrix.grid.spans || !block.has_grid),
            fault = quantize(matrix));
-    return finish(fault, b, 3);
+    return finish(fault, b, 4);
 }
 
 static PyObject *py_widen_fp8(PyObject *self, PyObject *args) {

@@ -9,6 +9,8 @@ from weightmill.tensors.kernels.cast import cast_twin, readable
 from weightmill.tensors.kernels.encoders import TWINS
 from weightmill.tensors.kernels.faults import Overflow
 from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
+from weightmill.tensors.kernels.grid_encoders import GRID_TWINS, ONLY_WEIGHTED
+from weightmill.tensors.kernels.grids import grid_of
 
 # No encoding reaches this. Far above it the searches overflow, and can end on a step of zero.
 BEYOND_ALL = 2.0**29
@@ -17,7 +19,7 @@ BEYOND_ALL = 2.0**29
 def quantize(matrix: Array, encoding: str, importance: Array | None = None) -> Array:
     """A row of bytes for each row. Raises NotFinite or Overflow.
 
-    `importance` has a weight for each column. q8_0 makes no use of it.
+    `importance` has a weight for each column. Not every encoding uses it.
     """
     number, values, nbytes = ENCODINGS[encoding][:3]
     columns = matrix.shape[-1]
@@ -27,6 +29,8 @@ def quantize(matrix: Array, encoding: str, importance: Array | None = None) -> A
         if importance.size != columns:
             raise ValueError(f"{importance.size} importances do not fit {columns} columns")
         importance = cast_twin(importance.reshape(-1), NUMPY["F32"])
+    elif encoding in ONLY_WEIGHTED:
+        importance = np.ones(columns, np.float32)
     if encoding == "q8_0":
         return quantize_q8_0(matrix)
     if encoding == "q4_0" and importance is None:
@@ -37,7 +41,9 @@ def quantize(matrix: Array, encoding: str, importance: Array | None = None) -> A
     rows = readable(matrix).reshape(-1, columns)
     if kernel := native("quantize"):
         weights = b"" if importance is None else raw(importance)
-        raise_fault(kernel(raw(rows), KIND[rows.dtype], weights, raw(out), number, *rows.shape))
+        grid = grid_of(encoding).tables if encoding in GRID_TWINS else b""
+        kind = KIND[rows.dtype]
+        raise_fault(kernel(raw(rows), kind, weights, raw(out), number, *rows.shape, grid))
     else:
         out.reshape(-1, nbytes)[:] = _twin(rows, encoding, importance)
     return out
@@ -49,5 +55,5 @@ def _twin(matrix: Array, encoding: str, importance: Array | None) -> Array:
         raise Overflow
     spread = None if importance is None else np.broadcast_to(importance, rows.shape)
     with np.errstate(all="ignore"):
-        fields = TWINS[encoding](rows, spread)
+        fields = (TWINS | GRID_TWINS)[encoding](rows, spread)
     return np.concatenate([field.astype(np.uint8) for field in fields]).T

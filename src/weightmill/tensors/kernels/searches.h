@@ -326,9 +326,9 @@ SHARED void fit_three_bits(const Floats *x, const Floats *w, Floats *steps, Ints
     }
 }
 
-/* For a pair: the scales of a block, and its minimums. */
+/* For a pair of groups, such as the scales of a block and its minimums. */
 SHARED void fit_scales(const Floats *x, const Floats *w, int size, int top, Floats *steps, Ints *codes) {
-    Floats moving[PAIR * MOST_GROUPS];
+    Floats moving[PAIR * 32];
     Ints empty[PAIR];
     EACH(g, PAIR) {
         const Floats *values = x + g * size;

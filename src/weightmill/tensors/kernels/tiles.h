@@ -3,7 +3,7 @@
 #ifndef WEIGHTMILL_TILES_H
 #define WEIGHTMILL_TILES_H
 
-#include "encoders.h"
+#include "grid_encoders.h"
 
 #define PIECE 32  /* Every row is whole pieces. */
 #define BAND 256  /* So many rows are whole tiles. */
@@ -117,7 +117,10 @@ LANEWISE enum fault quantize_tiles(Matrix matrix) {
             /* The encoders never see NaN, nor what would not fit an integer. */
             if (any(peaks >= BEYOND_ALL)) continue;
             if (tile.weighted) load_importance(&matrix, start, by_row ? variances : NULL, &tile);
-            encode(&tile, matrix.encoding);
+            if (block.has_grid)
+                encode_on_grid(&tile, matrix.encoding, &matrix.grid);
+            else
+                encode(&tile, matrix.encoding);
             size_t written = scatter(&tile, matrix.out, room);
             matrix.out += written, room -= written;
         }
