@@ -45,11 +45,11 @@ def shapes_of(layers, width=256, tied=False, prefix="blk"):
 
 
 def low(shapes, rows=3):
-    """With few rows in each matrix. Nothing that quantises looks at their number."""
-    return {
-        name: (*shape[:-2], min(rows, shape[-2]), shape[-1]) if shape[1:] else shape
-        for name, shape in shapes.items()
+    """With few rows in each matrix but the keys', whose number the fields give."""
+    matrices = {
+        name: shape for name, shape in shapes.items() if shape[1:] and "attn_k." not in name
     }
+    return shapes | {n: (*s[:-2], min(rows, s[-2]), s[-1]) for n, s in matrices.items()}
 
 
 def write_model(path, shapes, architecture="llama", kind="f16", extra=None, **fields):
@@ -132,17 +132,17 @@ def llama_quantize(source, dtype, *options):
     return output
 
 
-def dry_run(source, dtype, *options):
+def dry_run(source, dtype, *options, program="llama-quantize"):
     """The encoding that it would give each tensor."""
-    log = _run(source, "--dry-run", *options, source, dtype)
+    log = _run(source, "--dry-run", *options, source, dtype, program=program)
     rows = re.findall(
         r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+), size .*?(?:\((\w+)\))?$", log, re.M
     )
     return {name: (new or old).lower() for name, old, new in rows}
 
 
-def _run(source, *arguments):
-    line = [require("llama-quantize"), "--allow-requantize", *map(str, arguments)]
+def _run(source, *arguments, program="llama-quantize"):
+    line = [require(program), "--allow-requantize", *map(str, arguments)]
     done = subprocess.run(line, cwd=source.parent, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stderr

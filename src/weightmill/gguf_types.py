@@ -1,23 +1,30 @@
-"""The values of `dtype` and `tensor_types` that a GGUF file takes. This loads no library."""
+"""The values of `dtype` that a GGUF file takes, and the types of its tensors. Loads no library."""
 
-import re
 from math import inf
 from typing import NamedTuple
-
-from weightmill.errors import WeightmillError
 
 FLOATS = ("f32", "f16", "bf16")
 # One encoding for every matrix, but for q4_0's output.
 PLAIN = (*FLOATS, "q8", "q4_0")
-# llama-quantize's mixes of the encodings that we have.
+# llama-quantize's mixes.
 MIXES = (
     *("q2_k", "q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m"),
     *("q6_k", "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs"),
+    *(
+        "iq1_s",
+        "iq1_m",
+        "iq2_xxs",
+        "iq2_xs",
+        "iq2_s",
+        "iq2_m",
+        "iq3_xxs",
+        "iq3_xs",
+        "iq3_s",
+        "iq3_m",
+    ),
+    *("tq1_0", "tq2_0", "mxfp4_moe"),
 )
-NEED_A_MATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs")
-# Types that llama-quantize makes from our GGUF file.
-BY_LLAMA_QUANTIZE = (*NEED_A_MATRIX, "iq3_s", "iq3_m", "tq1_0", "tq2_0", "mxfp4_moe")
-GGUF_DTYPES = (*PLAIN, *MIXES, *BY_LLAMA_QUANTIZE)
+GGUF_DTYPES = (*PLAIN, *MIXES)
 
 
 class Encoding(NamedTuple):
@@ -71,17 +78,6 @@ ENCODINGS = {
     "tq1_0": Encoding(34, 256, 54, 256, "quants", "q4_0", 0.501, inf, uses_matrix=False),
     "iq1_s": Encoding(19, 256, 50, 32, "grids", "iq4_nl", 8, 0.9, needs_matrix=True),
 }
-OTHER_ENCODINGS = (*(n for n, e in ENCODINGS.items() if e.kernel == "grids"), "tq1_0", "tq2_0", "mxfp4")
-
-# A comma before the "=" belongs to the pattern, as in blk\.[0-9]{1,2}\.ffn_down=q6_k.
-_ITEM = re.compile(r"[^\s,][^\s=]*(?:=[^\s,]*)?")
-
-
-class Override(NamedTuple):
-    """The encoding of the tensors in whose names the pattern is found."""
-
-    pattern: re.Pattern[str]
-    encoding: str
 
 
 def label(dtype: str) -> str:
@@ -96,34 +92,9 @@ def fitting(encoding: str, cols: int) -> str:
     return encoding
 
 
-def overrides(tensor_types: str | None) -> list[Override]:
-    # llama-quantize lowers the patterns too.
-    return [_override(item) for item in _ITEM.findall((tensor_types or "").lower())]
+def is_fitted(dtype: str) -> bool:
+    return dtype.startswith("fit-")
 
 
 def by_llama_quantize(dtype: str, tensor_types: str | None) -> bool:
-    """Whether the file holds an encoding that only llama-quantize makes."""
-    if dtype in BY_LLAMA_QUANTIZE:
-        return True
-    items = _ITEM.findall((tensor_types or "").lower())
-    return any(item.partition("=")[2] in OTHER_ENCODINGS for item in items)
-
-
-def _override(item: str) -> Override:
-    pattern, _, encoding = item.partition("=")
-    if not pattern or not encoding:
-        raise WeightmillError(
-            f"tensor_types holds {item}, which is not PATTERN=TYPE. Write, for example, "
-            "tensor_types=attn_v=q8_0,ffn_down=q6_k."
-        )
-    if encoding not in ENCODINGS:
-        raise WeightmillError(
-            f"tensor_types holds {item}, and {encoding} is not the type of a tensor. Choose one of "
-            f"{', '.join(ENCODINGS)}."
-        )
-    try:
-        return Override(re.compile(pattern), encoding)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise WeightmillError(
-            f"tensor_types holds {pattern}, which is not a regular expression: {error}."
-        ) from None
+    return False

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from fuzzing import fuzz
-from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_gguf
+from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_gguf, write_pieces
 from models import FAMILIES, NATIVE, tiny_model
 from safetensors.numpy import load_file, save_file
 from support import VECTORS, build, settings_for
@@ -16,6 +16,7 @@ from tokenizer_files import edit_json
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf import read as gguf_reader
+from weightmill.formats.gguf.write import exact_layout
 from weightmill.formats.inputs import Sources
 from weightmill.layout import Export
 from weightmill.sources.tokenizers.spelling import token_bytes
@@ -62,11 +63,14 @@ def test_rows_that_do_not_divide_into_blocks_are_f16(tmp_path, dtype):
     assert tensors["blk.0.ffn_up.weight"].tensor_type.name.lower().startswith(dtype)
 
 
-def test_what_llama_quantize_starts_from_keeps_each_tensors_own_type(tmp_path):
+def test_the_exact_file_keeps_each_tensors_own_type(tmp_path):
     source = tiny_model("llama", tmp_path / "source")
     head = "lm_head.weight"
     edit_weights(source, lambda tensors: tensors.update({head: tensors[head].astype(np.float16)}))
-    tensors = tensors_of(write_gguf(source, dtype="iq3_m"))
+    settings = settings_for(tmp_path, source=source)
+    tensors = tensors_of(
+        write_pieces(tmp_path / "exact", exact_layout(Sources(settings), settings))
+    )
     narrow = {name: t.tensor_type for name, t in tensors.items() if t.tensor_type != TYPE.F32}
     assert narrow == {"output.weight": TYPE.F16}
 

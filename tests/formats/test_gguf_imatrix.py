@@ -1,8 +1,9 @@
-"""Importance matrices: reading them, computing them, and the types left to llama-quantize."""
+"""Importance matrices: reading them and computing them."""
 
-import os
+import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_gguf
@@ -23,8 +24,7 @@ from support import require, settings_for
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf.write import describe
 from weightmill.formats.inputs import Sources
-from weightmill.gguf_types import by_llama_quantize
-from weightmill.runtime.llama_quantize import compute_imatrix, quantize
+from weightmill.runtime.llama_quantize import compute_imatrix
 
 SHAPES = low(shapes_of([dense(), sparse(3)]), 2)
 UP = "blk.0.ffn_up.weight"
@@ -114,7 +114,7 @@ def test_gaps_are_reported(tmp_path, source, entries, capsys):
     theirs = llama_quantize(source, "q4_k_m", "--imatrix", matrix.name).read_bytes()
     assert write_gguf(source, dtype="q4_k_m", imatrix=matrix).read_bytes() == theirs
     said = capsys.readouterr().err
-    assert f"no entry for {UP}. " in said
+    assert f"no entry for {UP}, " in said
     assert "reached some experts of blk.1.ffn_gate_exps.weight" in said
     pieces_of(source, dtype="q8", imatrix=matrix)
     assert "no effect on dtype=q8" in capsys.readouterr().err
@@ -128,36 +128,49 @@ def test_a_type_that_needs_a_matrix_says_so(source, dtype):
         pieces_of(source, dtype=dtype)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "pattern", "write"),
-    [("tq1_0", "attn_v=q4_k", write_matrix), ("q4_k_m", "ffn_up=iq3_s", write_dat)],
-)
-def test_other_types_get_the_matrix_and_the_patterns(tmp_path, entries, dtype, pattern, write):
-    assert by_llama_quantize(dtype, pattern)
-    source = write_model(tmp_path / "source.gguf", SHAPES, kind="q8_0", expert_count=3)
-    dataset = str(tmp_path / "notes.txt")
-    matrix = write(tmp_path / "mine", entries, dataset.encode() if write is write_dat else dataset)
-    settings = {"dtype": dtype, "imatrix": matrix, "tensor_types": pattern}
-    theirs = llama_quantize(source, dtype, "--imatrix", matrix, "--tensor-type", pattern)
-    exact, ours = write_gguf(source, **settings), tmp_path / "out" / "ours.gguf"
-    ours.parent.mkdir()
-    quantize(exact, ours, settings_for(tmp_path, source=source, **settings), 1)
-    assert data_of(ours) == data_of(theirs)
-    assert tmp_path.name.encode() not in ours.read_bytes()
-    assert os.listdir(ours.parent) == [ours.name]
+@pytest.mark.parametrize("write", [write_matrix, write_dat])
+def test_zeros_are_taken_as_absent(tmp_path, source, entries, write, capsys):
+    def built(dtype="q4_k_m"):
+        return data_of(write_gguf(source, dtype=dtype, imatrix=write(tmp_path / "matrix", entries)))
+
+    experts = "blk.1.ffn_up_exps.weight"
+    entries[UP][0][:] = entries[experts][0][2] = 0
+    with_zeros = built()
+    assert f"no entry for {UP}, or one of zeros" in capsys.readouterr().err
+    assert with_zeros[UP] == data_of(write_gguf(source, dtype="q4_k_m"))[UP]
+    stack = tensors_of(tmp_path / "model.gguf")[experts]
+    values = gguf.dequantize(np.frombuffer(with_zeros[experts], np.uint8), stack.tensor_type)
+    true = tensors_of(source)[experts].data.astype(np.float32)
+    assert np.linalg.norm(values.reshape(true.shape)[2] - true[2]) < 0.15 * np.linalg.norm(true[2])
+    with pytest.raises(WeightmillError, match=f"iq2_m needs an entry .* for {UP}"):
+        built("iq2_m")
+    for sums, counts in entries.values():
+        sums[:], counts[:] = 0, 1
+    with pytest.raises(WeightmillError, match="holds only zeros"):
+        built()
 
 
-def test_llama_quantize_keeps_packed_experts_and_its_failure_is_shown(tmp_path):
-    require("llama-quantize")
-    fields = {"kind": lambda name: "mxfp4" if "_exps" in name else "f16", "expert_count": 3}
-    exact, ours = write_model(tmp_path / "exact.gguf", SHAPES, **fields), tmp_path / "ours.gguf"
-    with pytest.raises(WeightmillError, match=r"(?s)could not make iq2_xs.*requires an imatrix"):
-        quantize(exact, ours, settings_for(tmp_path, dtype="iq2_xs"), 1)
-    assert os.listdir(tmp_path) == [exact.name]
-    quantize(exact, ours, settings_for(tmp_path, dtype="tq2_0"), 1)
-    before, after = data_of(exact), data_of(ours)
-    assert [before[name] == after[name] for name in SHAPES if "_exps" in name] == [True] * 3
-    assert before[UP] != after[UP]
+@pytest.mark.parametrize("dtype", ["iq1_s", "iq2_m", "iq3_xxs", "q2_k_s"])
+def test_what_no_matrix_reaches_takes_a_type_that_needs_none(tmp_path, dtype, capsys):
+    shapes = low(shapes_of([dense(), dense(), dense() | {"nextn.eh_proj": (2, 512)}]), 2)
+    shapes["cls.weight"] = (2, 256)
+    fields = {"nextn_predict_layers": 1, "attention__shared_kv_layers": 1}
+    source = write_model(tmp_path / "source.gguf", shapes, **fields)
+    beyond = [name for name in shapes if name.startswith(("blk.2", "blk.1.attn_k", "cls"))]
+    entries = {name: entry for name, entry in entries_for(shapes).items() if name not in beyond}
+    path = write_gguf(source, dtype=dtype, imatrix=write_matrix(tmp_path / "matrix", entries))
+    types = {name: tensor.tensor_type.name for name, tensor in tensors_of(path).items()}
+    assert {types[name] for name in beyond} <= {"F32", "Q4_K", "IQ3_S"}
+    assert types["blk.2.ffn_up.weight"] == "Q4_K" != types["blk.1.ffn_up.weight"]
+    assert not capsys.readouterr().err
+
+
+def test_a_sources_own_record_of_a_matrix_is_not_carried(tmp_path):
+    def record(writer):
+        writer.add_string("quantize.imatrix.file", "/clients/acme/imatrix.dat")
+
+    source = write_model(tmp_path / "source.gguf", SHAPES, extra=record, expert_count=3)
+    assert b"acme" not in write_gguf(source, dtype="q4_k_m").read_bytes()
 
 
 @pytest.fixture(scope="module")
@@ -176,18 +189,27 @@ def test_a_computed_matrix_holds_no_path_and_gives_the_file_of_llama_quantize(ch
         results.append((folder / "imatrix.gguf").read_bytes())
     assert results[0] == results[1]
     assert tmp_path.name.encode() not in results[0]
+    assert fields_of(folder / "imatrix.gguf")["imatrix.datasets"] == ["notes.txt"]
     matrix = shutil.copy(folder / "imatrix.gguf", model.with_name("imatrix.gguf"))
     theirs = llama_quantize(model, "q4_k_m", "--imatrix", matrix.name).read_bytes()
     assert write_gguf(checkpoint, dtype="q4_k_m", imatrix=matrix).read_bytes() == theirs
 
 
+def test_jsonl_gives_the_matrix_of_its_text(checkpoint, tmp_path):
+    (tmp_path / "plain").write_text((TEXT + "\n\n") * 4)
+    (tmp_path / "lines").write_text((json.dumps({"text": TEXT}) + "\n") * 4)
+    for name in ("plain", "lines"):
+        compute_imatrix(write_gguf(checkpoint), tmp_path / name, tmp_path / f"{name}.gguf", 1)
+    assert data_of(tmp_path / "plain.gguf") == data_of(tmp_path / "lines.gguf")
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "too short"),
+        (b"", "is empty"),
         (b"A few words.", r"too short: it has \d+ tokens"),
-        ("café".encode("latin-1"), "not UTF-8 text, at byte 3"),
-        ("text".encode("utf-16-le"), "not UTF-8 text, at byte 1"),
+        ("café".encode("latin-1"), "not UTF-8"),
+        ("text".encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_a_text_that_cannot_calibrate_is_refused(checkpoint, tmp_path, data, message):

@@ -1,5 +1,7 @@
 """Each tensor gets the type and the bytes that llama-quantize gives it."""
 
+from dataclasses import replace
+
 import pytest
 from gguf_files import pieces_of, tensors_of, write_gguf
 from gguf_sources import (
@@ -17,9 +19,10 @@ from support import settings_for
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf import encodings
+from weightmill.formats.gguf.patterns import overrides
 from weightmill.formats.gguf.source import open_gguf
 from weightmill.formats.inputs import Sources
-from weightmill.gguf_types import MIXES, overrides
+from weightmill.gguf_types import MIXES
 from weightmill.tensors.recipes.recipe import Recipe
 
 FUSED = {"attn_qkv": (4, 256), "attn_output": (4, 256), "ffn_up": (4, 256), "ffn_down": (4, 256)}
@@ -71,6 +74,16 @@ MODELS = {
 }
 
 
+# llama-quantize takes seconds to set up the grids of these. tests/kernels has their bytes.
+SLOW_TO_START = ("iq1_s", "iq1_m", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs")
+
+
+@pytest.fixture(autouse=True)
+def any_shapes(monkeypatch):
+    """The models here have only the shapes that decide a type."""
+    monkeypatch.setattr("weightmill.formats.gguf.source.disagreement", lambda *_: None)
+
+
 def ours(source, dtype, tensor_types=None, has_matrix=False):
     model = open_gguf(Sources(settings_for(source.parent, source=source)))
     return encodings.encodings(model, dtype, tensor_types, has_matrix)
@@ -83,7 +96,7 @@ def test_the_types_are_those_of_a_dry_run(tmp_path, name):
     write_matrix(tmp_path / "imatrix.gguf", dict(list(entries_for(shapes).items())[:1]))
     for dtype in MIXES:
         assert ours(source, dtype) == dry_run(source, dtype), dtype
-    for dtype in ("q5_0", "iq4_nl", "iq4_xs", "q4_k_m"):
+    for dtype in ("q5_0", "iq4_nl", "iq4_xs", "q4_k_m", "iq3_xxs"):
         theirs = dry_run(source, dtype, "--imatrix", "imatrix.gguf")
         assert ours(source, dtype, has_matrix=True) == theirs, dtype
 
@@ -93,6 +106,7 @@ def test_the_types_are_those_of_a_dry_run(tmp_path, name):
     [
         [r"blk\.[0-2]\.ffn_down=q8_0", r"blk\.1\.attn_v=F16"],
         [r"blk\.[0-9]{1,1}\.ATTN_Q=q2_k", "attn_q=Q6_K", "^output=q4_1", "embd=iq4_xs"],
+        ["ffn_up=iq3_s", "attn_k=tq2_0", "ffn_down=mxfp4", "attn_output=iq1_m"],
     ],
 )
 def test_patterns_act_as_in_llama_quantize(tmp_path, patterns):
@@ -103,16 +117,31 @@ def test_patterns_act_as_in_llama_quantize(tmp_path, patterns):
         assert ours(source, dtype, separator.join(patterns)) == theirs
 
 
-@pytest.mark.parametrize("dtype", MIXES)
+@pytest.mark.parametrize("dtype", [dtype for dtype in MIXES if dtype not in SLOW_TO_START])
 def test_the_file_is_that_of_llama_quantize(tmp_path, dtype):
     shapes = low(shapes_of([dense(256, 96) | LATENT | SHARED, sparse(3)]), 2)
     source = write_model(tmp_path / "source.gguf", shapes, kind="bf16", expert_count=3)
-    if dtype != "q2_k_s":
+    if dtype not in ("q2_k_s", "iq2_xxs", "iq3_xs"):
         theirs = llama_quantize(source, dtype).read_bytes()
         assert write_gguf(source, dtype=dtype).read_bytes() == theirs
     matrix = write_matrix(tmp_path / "imatrix.gguf", entries_for(shapes))
     theirs = llama_quantize(source, dtype, "--imatrix", matrix.name).read_bytes()
-    assert write_gguf(source, dtype=dtype, imatrix=matrix).read_bytes() == theirs
+    ours = write_gguf(source, dtype=dtype, imatrix=matrix)
+    if dtype == "mxfp4_moe":  # It has no use for the matrix, so ours does not name it.
+        theirs = llama_quantize(source, dtype).read_bytes()
+    assert ours.read_bytes() == theirs
+
+
+@pytest.mark.parametrize("dtype", ["q8", "q4_0"])
+def test_the_plain_types_leave_what_llama_quantize_leaves(tmp_path, dtype):
+    shapes = low(shapes_of([FUSED | RECURRENT], tied=True) | ENCODER)
+    source = write_model(tmp_path / "source.gguf", shapes, kind="f32")
+    # A checkpoint's tensors, unlike a GGUF source's, do not come marked as kept.
+    model = open_gguf(Sources(settings_for(tmp_path, source=source)))
+    model = replace(model, tensors=[replace(t, always_f32=False) for t in model.tensors])
+    left = {name for name, kind in encodings.encodings(model, dtype).items() if kind == "f32"}
+    assert left == {name for name, kind in dry_run(source, "q8_0").items() if kind == "f32"}
+    assert "per_layer_model_proj.weight" in left
 
 
 def test_large_tensors_are_cut_without_changing_a_byte(tmp_path, monkeypatch):
@@ -147,6 +176,7 @@ def test_rows_that_fit_no_block_are_f16(tmp_path):
         ("=q8_0", "not PATTERN=TYPE"),
         ("attn_v=q4_k_m", "q4_k_m is not the type of a tensor"),
         ("attn_(v=q8_0", "not a regular expression"),
+        ("((.*)*)*x=q8_0", "takes too long"),
         ("attn_v=iq2_xs", "iq2_xs in tensor_types needs an importance matrix"),
     ],
 )
@@ -163,5 +193,24 @@ def test_a_pattern_behind_a_wider_one_is_reported(tmp_path, capsys):
 
 
 def test_a_comma_inside_a_pattern_separates_nothing():
-    found = [(p.pattern, encoding) for p, encoding in overrides("a{1,2}=q8_0,b=f16 ,c=q6_K,")]
+    found = overrides("a{1,2}=q8_0,b=f16 ,c=q6_K,")
     assert found == [("a{1,2}", "q8_0"), ("b", "f16"), ("c", "q6_k")]
+
+
+def test_a_pattern_is_taken_as_typed_whatever_the_case(tmp_path):
+    source = write_model(tmp_path / "source.gguf", low(shapes_of([dense()])))
+    types = ours(source, "f16", r"^\D+$=Q8_0 BLK\.\d\.Attn_V=q6_k attn_norm=f32")
+    assert {name: kind for name, kind in types.items() if kind[0] == "q"} == {
+        "token_embd.weight": "q8_0",
+        "output.weight": "q8_0",
+        "blk.0.attn_v.weight": "q6_k",
+    }
+
+
+def test_a_file_of_types_gives_the_file_of_llama_quantize(tmp_path):
+    source = write_model(tmp_path / "source.gguf", low(shapes_of([dense()] * 2)))
+    (types := tmp_path / "types.txt").write_text(
+        "blk\\.1\\.attn_v=Q8_0\nffn_up=iq3_s ffn_down=tq1_0\n"
+    )
+    theirs = llama_quantize(source, "q4_k_m", "--tensor-type-file", types).read_bytes()
+    assert write_gguf(source, dtype="q4_k_m", tensor_types=types).read_bytes() == theirs

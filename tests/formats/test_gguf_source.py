@@ -3,7 +3,6 @@
 import shutil
 import struct
 import subprocess
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -14,8 +13,6 @@ from support import build, require, settings_for
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf.header import read_header
-from weightmill.formats.gguf.naming import named
-from weightmill.formats.gguf.source import ARCHITECTURES, open_gguf
 from weightmill.formats.gguf.write import describe
 from weightmill.formats.inputs import Sources
 
@@ -26,7 +23,7 @@ NOT_UTF8 = b"caf\xe9 \xff"
 def odd_fields(writer):
     writer.add_name("Own name")
     writer.add_key_value("odd.bytes", NOT_UTF8, gguf.GGUFValueType.STRING)
-    writer.add_token_list([NOT_UTF8, b"a"])
+    writer.add_token_list([NOT_UTF8, b"a", b"b"])
     writer.add_int8("odd.small", -3)
     writer.add_float64("odd.double", 0.1)
     writer.add_key_value("odd.shorts", [1, 2], gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT16)
@@ -74,7 +71,6 @@ def test_the_alignment_is_kept(tmp_path, source):
     assert fields_of(path)["general.alignment"] == 512
     assert all(tensor.data_offset % 512 == 0 for tensor in tensors_of(path).values())
     assert contents(path) == contents(write_gguf(source, dtype="q5_k_m"))
-    assert "general.alignment" not in fields_of(write_gguf(aligned, dtype="iq3_m"))
 
 
 def test_a_split_source_is_one_model_from_any_of_its_pieces(tmp_path, source):
@@ -115,12 +111,9 @@ def test_another_name_changes_no_recipe(source):
 
 
 def test_a_name_does_not_change_how_llama_cpp_tokenises(tmp_path, source):
-    with pytest.raises(WeightmillError, match="for Phi-3, and fail to load it"):
-        write_gguf(source, model_name="Delphi3")
-    settings = settings_for(tmp_path, source=source)
-    model = named(open_gguf(Sources(settings)), replace(settings, source="acme/Delphi3"))
-    assert model.fields["general.name"].value == "Own name"
-    write_model(source, SHAPES, extra=lambda w: (w.add_name("Phi3"), w.add_token_list(["a"])))
+    write_model(source, SHAPES, extra=lambda w: w.add_token_list([*"abc"]))
+    assert name_of(write_gguf(source, model_name="Delphi3")) == "Delphi 3"
+    write_model(source, SHAPES, extra=lambda w: (w.add_name("Phi3"), w.add_token_list([*"abc"])))
     assert name_of(write_gguf(source, model_name="Acme")) == "Acme (Phi-3)"
 
 
@@ -148,11 +141,20 @@ def test_the_experts_of_gpt_oss_pass_through(tmp_path):
         ({"extra": lambda writer: writer.add_type("adapter")}, "is a GGUF adapter"),
         ({"kind": "q5_1"}, r"below 8 bits: token_embd\.weight is q5_1"),
         ({"block_count": 1.5}, r"does not give llama\.block_count"),
+        ({"block_count": 3}, r"block_count is 3, and it has no tensor of blk\.2"),
+        ({"block_count": 1}, r"block_count is 1, and it has tensors of blk\.1"),
+        ({"embedding_length": 512}, r"embedding_length is 512, .* \[3, 256\] of token_embd"),
+        ({"feed_forward_length": [256, 128]}, r"feed_forward_length is 128, .* blk\.1\.ffn_down"),
+        ({"attention__head_count_kv": 2}, r"head_count_kv is 2, .* blk\.0\.attn_k"),
+        ({"attention__head_count": 8}, "does not fit the shape"),
+        ({"attention__key_length": 32, "attention__value_length": 32}, "head_count is 4"),
+        ({"extra": lambda writer: writer.add_token_list(["a"])}, "it has 1 tokens"),
     ],
 )
 def test_a_source_that_we_cannot_quantise_is_refused(tmp_path, model, message):
+    source = write_model(tmp_path / "source.gguf", low(shapes_of([dense()] * 2)), **model)
     with pytest.raises(WeightmillError, match=message):
-        write_gguf(write_model(tmp_path / "source.gguf", SHAPES, **model), dtype="q4_k_m")
+        write_gguf(source, dtype="q4_k_m")
 
 
 def test_settings_that_need_a_checkpoint_are_refused(tmp_path, source):
@@ -174,5 +176,8 @@ def test_nan_names_its_tensor(tmp_path, kind, dtype):
         write_gguf(source, dtype=dtype)
 
 
-def test_the_gguf_package_knows_every_architecture():
-    assert set(ARCHITECTURES.split()) <= set(gguf.MODEL_ARCH_NAMES.values())
+def test_the_number_of_experts_must_be_that_of_the_stacks(tmp_path):
+    with pytest.raises(WeightmillError, match=r"expert_count is 4, .* blk\.0\.ffn_down_exps"):
+        pieces_of(
+            write_model(tmp_path / "source.gguf", low(shapes_of([sparse(3)])), expert_count=4)
+        )

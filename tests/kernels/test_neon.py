@@ -14,6 +14,9 @@ from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels import stamp
 from weightmill.tensors.kernels.backend import KIND, OVERFLOW
 from weightmill.tensors.kernels.encoders import TWINS
+from weightmill.tensors.kernels.grid_encoders import GRID_TWINS
+from weightmill.tensors.kernels.grids import grid_of
+from weightmill.tensors.kernels.quants import quantize
 
 KERNELS = Path(stamp.__file__).parent
 COLUMNS = 768
@@ -27,18 +30,24 @@ def test_neon_equals_ggml(tmp_path):
     subprocess.run([compiler, *options, *sources, "-lm"], check=True)
 
     jobs, expected = [], {}
-    cases = zip(itertools.product(TWINS, IMPORTANCES), itertools.cycle(KIND))
+    on_grids = itertools.product(GRID_TWINS, ["measured", "sparse"])
+    cases = zip([*itertools.product(TWINS, IMPORTANCES), *on_grids], itertools.cycle(KIND))
     for seed, ((encoding, style), dtype) in enumerate(cases):
         matrix = hard_matrix(seed, COLUMNS, dtype=dtype)
         importance = importance_for(style, seed, COLUMNS)
-        blocks = ggml_quantize(ggml, matrix, encoding, importance)
+        grid = grid_of(encoding).tables.tobytes() if encoding in GRID_TWINS else b""
+        # test_quants.py holds these to ggml, which is slow to set up its grids.
+        if grid or encoding == "mxfp4":
+            blocks = quantize(matrix, encoding, importance)
+        else:
+            blocks = ggml_quantize(ggml, matrix, encoding, importance)
         fits = np.array([ggml_accepts(ggml, row, encoding) for row in blocks])
         weights = b"" if importance is None else importance.tobytes()
         for fault, rows in [(0, fits), (OVERFLOW, ~fits)]:
             if rows.any():
                 numbers = [ENCODINGS[encoding].number, KIND[dtype], rows.sum(), COLUMNS]
-                header = np.array([*numbers, len(weights), blocks[rows].size], np.int64)
-                jobs += [header.tobytes(), matrix[rows].tobytes(), weights]
+                header = np.array([*numbers, len(weights), blocks[rows].size, len(grid)], np.int64)
+                jobs += [header.tobytes(), matrix[rows].tobytes(), weights, grid]
                 expected[encoding, style, fault] = blocks[rows].tobytes()
 
     output = io.BytesIO(subprocess.check_output([emulator, program], input=b"".join(jobs)))

@@ -18,11 +18,13 @@ from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels.backend import native
 from weightmill.tensors.kernels.faults import NotFinite, Overflow
 from weightmill.tensors.kernels.ggml import dequantize_q8_0
+from weightmill.tensors.kernels.grid_encoders import ONLY_WEIGHTED
+from weightmill.tensors.kernels.grids import grid_of
 from weightmill.tensors.kernels.quants import quantize
 from weightmill.tensors.recipes.ggml import Blocks
 from weightmill.tensors.recipes.tensor import CHUNK_ELEMENTS, constant
 
-BLOCKED = [name for name, kind in ENCODINGS.items() if kind.kernel in ("ggml", "quants")]
+BLOCKED = [name for name, kind in ENCODINGS.items() if kind.values > 1]
 every_encoding = pytest.mark.parametrize("encoding", BLOCKED)
 both_ways = pytest.mark.parametrize("style", ["none", "measured"])
 
@@ -32,9 +34,23 @@ def program():
     return require("llama-quantize")
 
 
+def unscramble(blocks, matrix):
+    """After a group of zeros, ggml writes the points and signs of IQ3_S a group too early."""
+    written = np.any(matrix.astype(np.float32).reshape(-1, 8, 32) != 0, axis=2)
+    for block, groups in zip(blocks.reshape(-1, 110), written, strict=True):
+        for field in (block[2:66].reshape(8, 8), block[74:106].reshape(8, 4)):
+            field[groups], field[~groups] = field[: groups.sum()].copy(), 0
+
+
 def assert_as_ggml(program, matrix, encoding, importance):
     """Rows that ggml encodes have its bytes. Returns how many others, which overflow, there are."""
-    expected = ggml_quantize(program, matrix, encoding, importance)
+    alike = importance is None and encoding in ONLY_WEIGHTED  # ggml would abort
+    weights = np.ones(matrix.shape[1]) if alike else importance
+    expected = ggml_quantize(program, matrix, encoding, weights)
+    if encoding == "iq3_s":
+        unscramble(expected, matrix)
+    if encoding == "mxfp4":  # The exponent of a tiny block wraps, and ggml refuses this one.
+        expected[:, ::17] = np.minimum(expected[:, ::17], 254)
     fits = np.array([ggml_accepts(program, row, encoding) for row in expected])
     if not fits.all():
         assert_all_give(Overflow, quantize, matrix[~fits][:1], encoding, importance)
@@ -46,8 +62,9 @@ def assert_as_ggml(program, matrix, encoding, importance):
 @every_encoding
 @pytest.mark.parametrize("style", IMPORTANCES)
 def test_hard_blocks_equal_ggml(program, encoding, style):
-    matrix = hard_matrix(0, 1024, rows_each=2)
-    refused = assert_as_ggml(program, matrix, encoding, importance_for(style, 0, 1024))
+    columns = 256 if ENCODINGS[encoding].kernel == "grids" else 1024
+    matrix = hard_matrix(0, columns, rows_each=2)
+    refused = assert_as_ggml(program, matrix, encoding, importance_for(style, 0, columns))
     assert refused < len(matrix) // 2
 
 
@@ -85,7 +102,24 @@ def test_each_of_many_narrow_rows_has_its_own_variance(program, encoding):
     assert_as_ggml(program, matrix, encoding, importance_for("measured", 1, 96))
 
 
-@every_encoding
+def test_a_group_of_zeros_does_not_scramble_its_block_in_iq3_s(program):
+    matrix = sound("weights", (4, 256), np.float32)
+    matrix[:, 32:64] = 0
+    ours, theirs = (
+        np.linalg.norm(gguf.dequantize(blocks, gguf.GGMLQuantizationType.IQ3_S) - matrix)
+        for blocks in (quantize(matrix, "iq3_s"), ggml_quantize(program, matrix, "iq3_s"))
+    )
+    assert ours < 0.25 * np.linalg.norm(matrix) < theirs / 4
+
+
+def test_mxfp4_rounds_its_exponent_as_ggml_does(program):
+    below = (np.arange(20, 150)[:, None] << 23) - np.arange(50)
+    matrix = np.zeros((below.size, 32), np.float32)
+    matrix[:, 0] = below.astype(np.uint32).view(np.float32).reshape(-1)
+    assert_as_ggml(program, matrix, "mxfp4", None)
+
+
+@pytest.mark.parametrize("encoding", [name for name in BLOCKED if name != "mxfp4"])
 @both_ways
 def test_overflow_starts_where_ggml_refuses(program, encoding, style):
     matrix = sound("weights", (32, 256), np.float32) * 2 ** np.arange(18, 34, 0.5)[:, None]
@@ -138,12 +172,14 @@ def test_shapes_that_do_not_fit_are_refused():
         (1024, 0, 143, 12, 256),
         (1024, 0, 144, 15, 256),
         (1024, 0, 144, 99, 256),
+        (1024, 0, 110, 21, 256),
         (1152, 0, 144, 12, 288),
     ],
 )
 def test_the_extension_refuses_a_misfit(values, importance, out, number, columns):
     with pytest.raises(ValueError, match="do not fit"):
-        native("quantize")(bytes(values), 0, bytes(importance), bytearray(out), number, 1, columns)
+        buffers = bytes(values), 0, bytes(importance), bytearray(out)
+        native("quantize")(*buffers, number, 1, columns, grid_of("iq3_s").tables[:-2])
 
 
 @needs_c

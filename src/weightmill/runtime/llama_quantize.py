@@ -1,7 +1,6 @@
-"""llama.cpp's llama-quantize, for the types that we do not encode, and its llama-imatrix.
+"""llama.cpp's llama-imatrix, and running that project's programs.
 
-Both write the names of the files that they read into their results. So they run in a folder of
-their own, on files with fixed names.
+It writes the name of the file that it read into its result. So it runs in a folder of its own.
 """
 
 import os
@@ -9,30 +8,27 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gguf import Keys
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf import imatrix
-from weightmill.formats.gguf.header import (
-    read_header,
-)
-from weightmill.gguf_types import label, overrides
+from weightmill.formats.gguf.header import read_header
 from weightmill.runtime.llama_cpp import tokenize
-from weightmill.settings import Settings
 from weightmill.sources.checkpoints.files import reading
+from weightmill.sources.texts import chat_in, model_text, records
 
-QUANTIZE, IMATRIX = "llama-quantize", "llama-imatrix"
+IMATRIX = "llama-imatrix"
 MOST_TEXT_BYTES = 64 << 20
 _TEXT, _RESULT = "calibration.txt", "result.gguf"
 _SURELY_LONG_ENOUGH = 1 << 17  # characters
 _ERROR_LINES_SHOWN = 3
 
 
-def program_files(program: str = QUANTIZE) -> list[Path]:
+def program_files(program: str) -> list[Path]:
     """The program on PATH and the libraries that do its work. It prints no version."""
     found = shutil.which(program)
     if found is None:
@@ -41,30 +37,16 @@ def program_files(program: str = QUANTIZE) -> list[Path]:
     libraries = {
         library.resolve()
         for folder in (path.parent, path.parent.parent / "lib")
-        for pattern in ("libllama*", "libggml-base*" if program == QUANTIZE else "libggml*")
+        for pattern in ("libllama*", "libggml*")
         for library in folder.glob(pattern)
     }
     return [path, *sorted(library for library in libraries if library.is_file())]
 
 
-def quantize(source: Path, output: Path, settings: Settings, threads: int) -> None:
-    """Make `settings.dtype` from the exact file that `describe` gave."""
-    # The first pattern that matches decides, so these keep MXFP4 experts as they are.
-    packed = [info.name for info in read_header(source).tensors if info.encoding == "mxfp4"]
-    types = [f"^{re.escape(name)}$=mxfp4" for name in packed]
-    types += [f"{pattern.pattern}={kind}" for pattern, kind in overrides(settings.tensor_types)]
-    arguments = ["--allow-requantize", *(word for t in types for word in ("--tensor-type", t))]
-    with _own_folder(output) as folder:
-        if settings.imatrix is not None:
-            _copy_matrix(imatrix.read_matrix(Path(settings.imatrix)), folder / imatrix.FILE_NAME)
-            arguments += ["--imatrix", imatrix.FILE_NAME]
-        arguments += [str(source.absolute()), _RESULT, label(settings.dtype), str(threads)]
-        run_program(QUANTIZE, arguments, f"make {settings.dtype}", folder)
-
-
 def compute_imatrix(model: Path, text: Path, output: Path, threads: int) -> None:
     """Measure the inputs of the model's matrices over the text."""
-    content, fields = read_calibration(text), read_header(model).fields
+    fields = read_header(model).fields
+    content = model_text(text, "calibration", chat_in(fields))
     architecture = fields.get(Keys.General.ARCHITECTURE)
     context = Keys.LLM.CONTEXT_LENGTH.format(arch=architecture)
     if Keys.LLM.DECODER_START_TOKEN_ID.format(arch=architecture) in fields:
@@ -89,10 +71,20 @@ def compute_imatrix(model: Path, text: Path, output: Path, threads: int) -> None
         # It cuts the text into chunks, and aborts on a model that wants EOS after each.
         "--override-kv": f"{Keys.Tokenizer.ADD_EOS}=bool:false",
     }
-    with _own_folder(output) as folder:
+    arguments = [
+        "--no-ppl",
+        "--parse-special",
+        *(word for pair in options.items() for word in pair),
+    ]
+    if content != records(text, "calibration")[0].content:
+        arguments.append("--no-escape")  # JSON has had its escapes read.
+    with tempfile.TemporaryDirectory(prefix=f".{output.name:.64}-", dir=output.parent) as name:
+        folder = Path(name)
         (folder / _TEXT).write_bytes(content.encode())
-        arguments = ["--no-ppl", *(word for pair in options.items() for word in pair)]
         run_program(IMATRIX, arguments, "compute the importance matrix", folder)
+        matrix = imatrix.read_matrix(folder / _RESULT)
+        _write_matrix(replace(matrix, dataset=imatrix.dataset_name(text.name)), folder / "named")
+        os.replace(folder / "named", output)
 
 
 def read_calibration(path: Path, role: str = "calibration") -> str:
@@ -115,15 +107,7 @@ def read_calibration(path: Path, role: str = "calibration") -> str:
     )
 
 
-@contextmanager
-def _own_folder(output: Path) -> Iterator[Path]:
-    """A folder on the output's disk. The result in it becomes the output if all goes well."""
-    with tempfile.TemporaryDirectory(prefix=f".{output.name:.64}-", dir=output.parent) as folder:
-        yield Path(folder)
-        os.replace(Path(folder, _RESULT), output)
-
-
-def _copy_matrix(matrix: imatrix.Matrix, path: Path) -> None:
+def _write_matrix(matrix: imatrix.Matrix, path: Path) -> None:
     with open(path, "wb") as file:
         for piece in imatrix.matrix_layout(matrix):
             file.write(piece if isinstance(piece, bytes) else piece.load().tobytes())

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from weightmill.errors import WeightmillError, warn
-from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, is_quantisable, mix
+from weightmill.formats.gguf.architectures import is_quantisable
+from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, mix
 from weightmill.formats.gguf.model import GgufModel, Placed
-from weightmill.gguf_types import FLOATS, MIXES, fitting, overrides
+from weightmill.formats.gguf.patterns import matches
+from weightmill.gguf_types import ENCODINGS, FLOATS, MIXES, fitting
 from weightmill.layout import Piece
 from weightmill.tensors.recipes.floats import Floats
 from weightmill.tensors.recipes.ggml import Blocks, Decoded
@@ -22,18 +24,18 @@ _ROWS_TOGETHER = 128  # the height of an FP8 block, and a multiple of any head's
 def encodings(
     model: GgufModel, dtype: str, tensor_types: str | None = None, has_matrix: bool = False
 ) -> dict[str, str]:
-    """By name, for a dtype that we encode."""
+    """By name, for a dtype that is not fitted."""
     forced = forced_encodings(model, tensor_types)
     chosen = {
         t.name: fitting(forced[t.name], t.shape[-1]) for t in model.tensors if t.name in forced
     }
-    if dtype in MIXES:
-        free = [tensor for tensor in quantisable(model) if tensor.name not in forced]
-        mixed = dict(mix(model, free, dtype, has_matrix=has_matrix))
-        return exact_encodings(model) | mixed | chosen
-    has_output = any(tensor.name == OUTPUT for tensor in model.tensors)
-    output = OUTPUT if has_output else EMBEDDINGS[0]
-    return {t.name: _fixed(t) or _plain(t, dtype, t.name == output) for t in model.tensors} | chosen
+    if dtype in FLOATS:
+        return {tensor.name: _fixed(tensor) or dtype for tensor in model.tensors} | chosen
+    free = [tensor for tensor in quantisable(model) if tensor.name not in forced]
+    usual = (
+        mix(model, free, dtype, has_matrix=has_matrix) if dtype in MIXES else _plain(model, dtype)
+    )
+    return exact_encodings(model) | dict(usual) | chosen
 
 
 def exact_encodings(model: GgufModel) -> dict[str, str]:
@@ -42,27 +44,33 @@ def exact_encodings(model: GgufModel) -> dict[str, str]:
 
 
 def quantisable(model: GgufModel) -> list[Placed]:
-    return [t for t in model.tensors if not t.packed and is_quantisable(t.name, t.shape)]
+    return [
+        t
+        for t in model.tensors
+        if not t.packed and is_quantisable(model.architecture, t.name, t.shape)
+    ]
 
 
 def forced_encodings(model: GgufModel, tensor_types: str | None) -> dict[str, str]:
     """What `tensor_types` asks for, by tensor. The first pattern that matches decides."""
     forced: dict[str, str] = {}
-    for pattern, encoding in overrides(tensor_types):
-        names = [tensor.name for tensor in quantisable(model) if pattern.search(tensor.name)]
-        if not names:
+    exact, free = exact_encodings(model), {tensor.name for tensor in quantisable(model)}
+    for (pattern, encoding), found in matches(tensor_types, tuple(exact)):
+        names = [name for name in found if name in free]
+        # A list of every tensor's type also has the norms.
+        if not names and {exact[name] for name in found} != {encoding}:
             raise WeightmillError(
-                f"The pattern {pattern.pattern} in tensor_types matches no tensor that can be "
+                f"The pattern {pattern} in tensor_types matches no tensor that can be "
                 f"quantised. Those have GGUF's names: {_kinds(model)}."
             )
-        if forced.keys() >= set(names):
-            warn(f"{pattern.pattern} in tensor_types has no effect: earlier ones take its tensors.")
+        if names and forced.keys() >= set(names):
+            warn(f"{pattern} in tensor_types has no effect: earlier ones take its tensors.")
         forced = dict.fromkeys(names, encoding) | forced
     return forced
 
 
 def uses_importance(encoding: str) -> bool:
-    return encoding not in (*FLOATS, "q8", "q8_0")
+    return encoding in ENCODINGS and ENCODINGS[encoding].uses_matrix
 
 
 def recipes(tensor: Placed, encoding: str, importance: Tensor | None = None) -> Iterator[Piece]:
@@ -93,11 +101,12 @@ def _exact(parts: Sequence[Tensor]) -> str:
     return kinds.pop() if kinds in ({"f16"}, {"bf16"}, {"q8_0"}) else "f32"
 
 
-def _plain(tensor: Placed, dtype: str, is_output: bool) -> str:
-    if dtype in FLOATS:
-        return dtype
+def _plain(model: GgufModel, dtype: str) -> Iterator[tuple[str, str]]:
     # Error in the output matrix goes straight to the logits, and llama-quantize spares it too.
-    return fitting("q8_0" if dtype == "q8" or is_output else "q4_0", tensor.shape[-1])
+    output = OUTPUT if any(tensor.name == OUTPUT for tensor in model.tensors) else EMBEDDINGS[0]
+    for tensor in quantisable(model):
+        encoding = "q8_0" if dtype == "q8" or tensor.name == output else "q4_0"
+        yield tensor.name, _fixed(tensor) or fitting(encoding, tensor.shape[-1])
 
 
 def _kinds(model: GgufModel) -> str:

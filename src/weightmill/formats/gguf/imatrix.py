@@ -13,6 +13,7 @@ from blake3 import blake3
 from gguf import GGUFValue, GGUFValueType, Keys
 
 from weightmill.errors import Problems, WeightmillError, warn
+from weightmill.formats.gguf.architectures import is_quantisable, trimmed
 from weightmill.formats.gguf.header import (
     MOST_ENTRIES,
     TensorInfo,
@@ -22,18 +23,17 @@ from weightmill.formats.gguf.header import (
     padding,
     read_header,
 )
-from weightmill.formats.gguf.mixes import EMBEDDINGS, OUTPUT, is_quantisable, trimmed
+from weightmill.formats.gguf.mixes import EMBEDDINGS, layer_of, stated_count
 from weightmill.formats.gguf.model import GgufModel
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import reading
-from weightmill.tensors.recipes.importance import Averaged
+from weightmill.tensors.recipes.importance import NEGLIGIBLE, Averaged, Telling
 from weightmill.tensors.recipes.tensor import Stored, Tensor, constant
 from weightmill.tensors.recipes.views import reshape
 
 FILE_NAME = "imatrix.gguf"  # what outputs call the matrix, wherever it lies
 SUMS, COUNTS = ".in_sum2", ".counts"
 DATASETS, CHUNK_COUNT, CHUNK_SIZE = "imatrix.datasets", "imatrix.chunk_count", "imatrix.chunk_size"
-UNMEASURED = (*EMBEDDINGS, OUTPUT)  # by llama-imatrix, unless it is told to
 USUAL_CHUNK_TOKENS = 512
 LONGEST_NAME = 4096
 _NAMES_SHOWN = 4
@@ -109,14 +109,14 @@ def matrix_layout(matrix: Matrix) -> Iterator[bytes | Stored]:
 
 
 def importance_of(matrix: Matrix, model: GgufModel) -> dict[str, Averaged]:
-    """The entries of the model's tensors. Refuses the matrix of another model."""
+    """The entries of the model's tensors, but for those of zeros. Refuses another model's."""
     shapes = {tensor.name: tensor.shape for tensor in model.tensors}
     found, faults = {}, []
     for name, entry in matrix.entries.items():
         if name not in shapes:
             if _LAYER_WEIGHT.fullmatch(name):
                 faults.append(f"it has an entry for {name}, which this model lacks")
-        elif is_quantisable(name, shapes[name]):
+        elif is_quantisable(model.architecture, name, shapes[name]):
             wanted = math.prod(_entry_shape(shapes[name]))
             if entry.size == wanted:
                 found[name] = entry
@@ -130,19 +130,42 @@ def importance_of(matrix: Matrix, model: GgufModel) -> dict[str, Averaged]:
             f"The importance matrix {matrix.path} is that of another model: {faults[0]}{more}. "
             "Use this model's own, or set calibration=TEXT to compute it."
         )
-    return found
+    telling = {n: e for n, e in found.items() if any(c.max() >= NEGLIGIBLE for c in e.chunks())}
+    if not telling:
+        raise WeightmillError(
+            f"The importance matrix {matrix.path} holds only zeros. Compute it again, or set "
+            "calibration=TEXT."
+        )
+    return telling
+
+
+def unreachable(model: GgufModel) -> set[str]:
+    """The tensors that llama-imatrix does not measure, whatever the text."""
+    names = {tensor.name for tensor in model.tensors}
+    layers = stated_count(model, Keys.LLM.BLOCK_COUNT)
+    run = layers - stated_count(model, Keys.LLM.NEXTN_PREDICT_LAYERS)
+    with_own_keys = run - stated_count(model, Keys.Attention.SHARED_KV_LAYERS)
+
+    def is_reached(name: str) -> bool:
+        is_key_or_value = name.endswith((".attn_k.weight", ".attn_v.weight"))
+        is_replaced = ".attn_kv_b." in name and name.replace("_kv_b.", "_k_b.") in names
+        is_run = 0 <= layer_of(name) < (with_own_keys if is_key_or_value else run)
+        return is_run and not is_replaced and ".indexer" not in name
+
+    return {name for name in names if not is_reached(name)}
 
 
 def rows_of(entry: Averaged, shape: tuple[int, ...]) -> Tensor:
     """The entry with one row for each matrix of a tensor of this shape."""
-    return reshape(entry, _entry_shape(shape))
+    rows = reshape(entry, _entry_shape(shape))
+    return Telling(entry.name, rows.dtype, rows.shape, rows)
 
 
 def report_gaps(entries: Mapping[str, Averaged], wanted: Collection[str]) -> None:
     """Warn of those among the `wanted` tensors that the matrix says little or nothing of."""
-    if missing := [name for name in wanted if name not in entries and name not in UNMEASURED]:
+    if missing := [name for name in wanted if name not in entries]:
         warn(
-            f"The importance matrix has no entry for {listed(missing)}. "
+            f"The importance matrix has no entry for {listed(missing)}, or one of zeros. "
             "Such a tensor is quantised as it would be without a matrix."
         )
     if partial := [n for n in wanted if n in entries and not entries[n].counts.load().all()]:
@@ -169,9 +192,9 @@ def _unsound(path: Path, fault: str) -> WeightmillError:
     )
 
 
-def _last_part(dataset: str) -> str:
-    """The matrix may come from any system. llama-quantize keeps 127 bytes."""
-    return PureWindowsPath(dataset).name.encode()[:127].decode(errors="ignore")
+def dataset_name(dataset: str) -> str:
+    """The text's name without its folder, on any system. llama-quantize keeps 127 bytes."""
+    return PureWindowsPath(dataset).name.encode(errors="replace")[:127].decode(errors="ignore")
 
 
 def _read_gguf(path: Path) -> Matrix:
@@ -200,7 +223,7 @@ def _read_gguf(path: Path) -> Matrix:
     return Matrix(
         path,
         entries,
-        _last_part(datasets[0]) if isinstance(datasets, list) and datasets else "",
+        dataset_name(datasets[0]) if isinstance(datasets, list) and datasets else "",
         chunks,
         tokens or USUAL_CHUNK_TOKENS,
     )
@@ -228,4 +251,4 @@ def _read_dat(path: Path, file: BinaryIO, size: int) -> Matrix:
     if file.tell() == size:  # The oldest files end here.
         return Matrix(path, entries, "", 0)
     chunks = number(0, 1 << 31)
-    return Matrix(path, entries, _last_part(text()), chunks)
+    return Matrix(path, entries, dataset_name(text()), chunks)

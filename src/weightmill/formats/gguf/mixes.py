@@ -1,33 +1,32 @@
 """Which encoding llama-quantize of build 9222 gives each tensor, from GGUF's names and fields."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from gguf import Keys, LlamaFileType
 
+from weightmill.formats.gguf.architectures import Rules, rules_of
 from weightmill.formats.gguf.model import GgufModel, Placed
 from weightmill.gguf_types import fitting, label
 
 OUTPUT = "output.weight"
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 
-# Matrices that are small, or that llama.cpp uses otherwise than in a product.
-_NEVER_QUANTISED = re.compile(
-    r"""
-    ^(position_embd|token_types)\.weight$
-    | (_norm | ffn_gate_inp | shortconv\.conv | attn_rel_b)\.weight
-    | time_mix_(first | [wva][012] | g[12] | decay_w[12] | lerp_fused)\.weight
-    | altup | laurel | per_layer_model_proj | ssm_conv1d
-    | \.(position_embd | rel_pos | patch_embd | patch_merger) | sam\.(pos_embd | neck\. | net_)
-    """,
-    re.VERBOSE,
-)
 _LAYER = re.compile(r"blk\.([0-9]{1,9})")
-_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
-# llama.cpp takes a model with this many layers for one of 70B.
-_LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "deci": 80, "olmo": 80, "qwen2": 80, "jais2": 68}
+_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight")
+_ROLES = ("attn_k.weight", "attn_q.weight", "attn_output.weight", "ffn_up", "ffn_gate", "ffn_down")
+# Where the name of a mix is not that of its usual encoding, with or without a size.
+_USUAL = {"iq2_s": "iq2_xs", "iq2_m": "iq2_s", "iq3_xs": "iq3_s", "iq3_m": "iq3_s"}
+# The mixes under three bits, with the encoding of the tensors that each spares.
+_SPARED = {
+    **dict.fromkeys(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs"), "q2_k"),
+    **dict.fromkeys(("iq2_s", "iq2_m"), "iq3_s"),
+}
+_OF_EMBEDDINGS = _SPARED | {"iq3_xxs": "iq3_s", "tq1_0": "q4_k", "tq2_0": "q4_k"}
+_OF_QUERIES_AND_KEYS = {"iq3_xs": "iq3_xxs", "iq3_xxs": "iq2_s"}
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,9 @@ def file_type(dtype: str) -> LlamaFileType:
     return LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{label(dtype)}"]
 
 
-def trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape as ggml counts axes: without the leading ones of length 1."""
-    return trimmed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape
-
-
-def is_quantisable(name: str, shape: tuple[int, ...]) -> bool:
-    return len(trimmed(shape)) > 1 and name.endswith("weight") and not _NEVER_QUANTISED.search(name)
-
-
 def in_order(tensors: Iterable[Placed]) -> list[Placed]:
     """As llama-quantize visits and writes them."""
-    return sorted(tensors, key=lambda tensor: (_layer(tensor.name), tensor.name))
+    return sorted(tensors, key=lambda tensor: (layer_of(tensor.name), tensor.name))
 
 
 def mix(
@@ -66,54 +56,78 @@ def mix(
     They are the quantisable ones that no pattern claims. llama-quantize numbers layers by counting
     these alone, so a pattern for one layer moves the choices for later ones.
     """
-    traits = _traits(model, has_matrix)
+    traits, rules = _traits(model, has_matrix), rules_of(model.architecture)
     names = [tensor.name for tensor in model.tensors]
     outputs = (OUTPUT,) if OUTPUT in names else EMBEDDINGS
     value_count = sum(map(_is_values, names))
-    usual = re.sub(r"(?<=_k)_[sml]$", "", dtype)
-    values_seen = downs_seen = 0
+    usual = _USUAL.get(dtype) or re.sub(r"(?<=_k)_[sml]$", "", dtype)
+    seen: Counter[str] = Counter()
     for tensor in in_order(tensors):
-        name, cols = tensor.name, tensor.shape[-1]
-        if name in outputs:
-            encoding = "q8_0" if traits.is_falcon or fitting(usual, cols) != usual else "q6_k"
-        elif _is_values(name):
-            encoding = _values(dtype, usual, traits, values_seen, value_count)
-            values_seen += 1
-        elif "attn_k.weight" in name:
-            encoding = "q8_0" if traits.experts == 8 else usual
-        elif "attn_output.weight" in name:
-            encoding = _attention_output(dtype, traits) or usual
-        elif "ffn_down" in name:
-            layer = _layer(name) if traits.experts > 1 else downs_seen
-            encoding = _down(dtype, traits, layer) or usual
-            downs_seen += 1
-        else:
-            encoding = usual
-        yield name, fitting(encoding, cols)
+        name, cols, role = tensor.name, tensor.shape[-1], _role(tensor.name)
+        place = seen[role]
+        layer = layer_of(name) if traits.experts > 1 else place
+        seen[role] += 1
+        encoding: str | None = None
+        if re.search(rules.eight_bits, name):
+            encoding = "q8_0"
+        elif dtype == "mxfp4_moe":
+            encoding = "mxfp4" if _is_experts(tensor, rules) else "q8_0"
+        elif name in outputs:
+            encoding = _output(dtype, traits, fitting(usual, cols) == usual)
+        elif name in EMBEDDINGS:
+            encoding = _OF_EMBEDDINGS.get(dtype)
+        elif dtype in _SPARED:
+            encoding = _under_three_bits(dtype, traits, role, place)
+        elif role == "values":
+            encoding = _values(dtype, usual, traits, place, value_count)
+        elif role == "attn_k.weight" and traits.experts == 8:
+            encoding = "q8_0"
+        elif role in ("attn_k.weight", "attn_q.weight"):
+            encoding = _OF_QUERIES_AND_KEYS.get(dtype)
+        elif role == "attn_output.weight":
+            encoding = _attention_output(dtype, traits)
+        elif role == "ffn_down":
+            encoding = _down(dtype, traits, layer)
+        elif role and dtype == "iq3_xs" and traits.layers // 8 <= layer < 7 * traits.layers // 8:
+            encoding = "iq3_xxs"
+        yield name, fitting(encoding or usual, cols)
+
+
+def stated_count(model: GgufModel, key: str, default: int = 0) -> int:
+    """A field's whole number, or the first layer's."""
+    field = model.fields.get(key.format(arch=model.architecture))
+    first = np.ravel([] if field is None else field.value)[:1]
+    return int(first[0]) if first.size and first.dtype.kind in "iu" else default
+
+
+def layer_of(name: str) -> int:
+    """-1 for a tensor outside the layers."""
+    found = _LAYER.match(name)
+    return int(found[1]) if found else -1
 
 
 def _traits(model: GgufModel, has_matrix: bool) -> _Traits:
-    def count(key: str, default: int = 0) -> int:
-        field = model.fields.get(key.format(arch=model.architecture))
-        first = np.ravel([] if field is None else field.value)[:1]
-        return int(first[0]) if first.size and first.dtype.kind in "iu" else default
-
-    layers, heads = count(Keys.LLM.BLOCK_COUNT), count(Keys.Attention.HEAD_COUNT)
-    key_heads = count(Keys.Attention.HEAD_COUNT_KV, heads)
-    is_65b = model.architecture in ("llama", "llama-embed") and heads == key_heads
+    rules, layers = rules_of(model.architecture), stated_count(model, Keys.LLM.BLOCK_COUNT)
+    heads = stated_count(model, Keys.Attention.HEAD_COUNT)
+    key_heads = stated_count(model, Keys.Attention.HEAD_COUNT_KV, heads)
     return _Traits(
         layers,
-        experts=count(Keys.LLM.EXPERT_COUNT),
+        experts=stated_count(model, Keys.LLM.EXPERT_COUNT),
         has_wide_groups=0 < 4 * key_heads <= heads,
-        is_70b=_LAYERS_OF_70B.get(model.architecture) == layers and not is_65b,
-        is_falcon=model.architecture == "falcon",
+        is_70b=rules.layers_of_70b == layers and not (rules.has_65b and heads == key_heads),
+        is_falcon=rules.is_falcon,
         has_matrix=has_matrix,
     )
 
 
-def _layer(name: str) -> int:
-    found = _LAYER.match(name)
-    return int(found[1]) if found else -1
+def _role(name: str) -> str:
+    return "values" if _is_values(name) else next((role for role in _ROLES if role in name), "")
+
+
+def _is_experts(tensor: Placed, rules: Rules) -> bool:
+    if rules.is_later:
+        return "_exps." in tensor.name or "_chexps." in tensor.name
+    return len(tensor.shape) > 2 and tensor.shape[-3] > 1
 
 
 def _is_values(name: str) -> bool:
@@ -125,12 +139,37 @@ def _is_favoured(place: int, count: int) -> bool:
     return not count // 8 <= place < 7 * count // 8 or (place - count // 8) % 3 == 2
 
 
+def _output(dtype: str, traits: _Traits, has_whole_blocks: bool) -> str:
+    if traits.is_falcon or not has_whole_blocks:
+        return "q8_0"
+    return "q5_k" if dtype in (*_SPARED, "iq3_xxs") else "q6_k"
+
+
+def _under_three_bits(dtype: str, traits: _Traits, role: str, place: int) -> str | None:
+    match role:
+        case "values":
+            return "q4_k" if traits.has_wide_groups or traits.experts >= 4 else _SPARED[dtype]
+        case "attn_k.weight" if traits.experts == 8:
+            return "q4_k"
+        case "attn_output.weight" if traits.experts == 8:
+            return "q5_k"
+        case "attn_output.weight":
+            return "iq3_s" if dtype in ("iq2_s", "iq2_m") else "iq2_xxs" if "iq1" in dtype else None
+        case "ffn_down" if place < traits.layers // 8:
+            return _SPARED[dtype]
+    return None
+
+
 def _values(dtype: str, usual: str, traits: _Traits, place: int, count: int) -> str:
     if traits.experts == 8:
         return "q8_0"
     encoding = usual
     match dtype:
-        case "q2_k" | "q2_k_s" if traits.has_wide_groups:
+        case "q2_k" | "q2_k_s" | "iq3_xxs" | "iq3_xs" | "iq3_s" if traits.has_wide_groups:
+            encoding = "q4_k"
+        case "iq3_xxs" if not traits.has_matrix:
+            encoding = "iq3_s"
+        case "iq3_m":
             encoding = "q4_k"
         case "q2_k":
             encoding = "q3_k"
@@ -152,8 +191,15 @@ def _attention_output(dtype: str, traits: _Traits) -> str | None:
         return "q4_k" if dtype == "q3_k_l" else None
     if traits.experts == 8:
         raised = ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "iq4_nl", "iq4_xs")
-        return "q5_k" if dtype in raised else None
-    return {"q2_k": "q3_k", "q3_k_m": "q4_k", "q3_k_l": "q5_k"}.get(dtype)
+        return "q5_k" if dtype in raised or dtype.startswith("iq3") else None
+    usual = {
+        "q2_k": "q3_k",
+        "q3_k_m": "q4_k",
+        "q3_k_l": "q5_k",
+        "iq3_xxs": "iq3_s",
+        "iq3_m": "q4_k",
+    }
+    return usual.get(dtype)
 
 
 def _down(dtype: str, traits: _Traits, layer: int) -> str | None:
@@ -163,6 +209,10 @@ def _down(dtype: str, traits: _Traits, layer: int) -> str | None:
         case "q2_k":
             return "q3_k"
         case "q2_k_s" if is_early:
+            return "q4_k"
+        case "iq3_xxs" if not traits.has_matrix:
+            return "q4_k" if is_early else "q3_k"
+        case "iq3_m" if is_early or (traits.experts == 8 and is_favoured):
             return "q4_k"
         case "q3_k_m" if is_earliest:
             return "q5_k"

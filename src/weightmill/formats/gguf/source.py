@@ -10,6 +10,8 @@ from blake3 import blake3
 from gguf import GGUFValue, Keys
 
 from weightmill.errors import WeightmillError
+from weightmill.formats.gguf.agreement import disagreement
+from weightmill.formats.gguf.architectures import ARCHITECTURES, is_quantisable
 from weightmill.formats.gguf.header import (
     Header,
     TensorInfo,
@@ -19,8 +21,8 @@ from weightmill.formats.gguf.header import (
     pack_tensor,
     read_header,
 )
-from weightmill.formats.gguf.mixes import is_quantisable
 from weightmill.formats.gguf.model import GgufModel, Placed
+from weightmill.formats.gguf.tokenizer import model_with_chat
 from weightmill.formats.inputs import Sources
 from weightmill.gguf_types import FLOATS
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
@@ -32,21 +34,6 @@ SPLIT_COUNT = Keys.Split.LLM_KV_SPLIT_COUNT
 SPLIT_TENSORS = Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT
 LARGEST_ALIGNMENT = 1 << 16
 
-# Those of llama.cpp's build 9222. Many later ones have tensors that only their own rules protect.
-ARCHITECTURES = """
-    afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bert bitnet bloom
-    chameleon chatglm codeshell cogvlm cohere2 command-r dbrx deci deepseek deepseek2
-    deepseek2-ocr dots1 dream ernie4_5 ernie4_5-moe eurobert exaone exaone-moe exaone4 falcon
-    falcon-h1 gemma gemma-embedding gemma2 gemma3 gemma3n gemma4 glm-dsa glm4 glm4moe gpt-oss
-    gpt2 gptj gptneox granite granitehybrid granitemoe grok grovemoe hunyuan-dense hunyuan-moe
-    hunyuan_vl internlm2 jais jais2 jamba jina-bert-v2 jina-bert-v3 kimi-linear lfm2 lfm2moe
-    llada llada-moe llama llama-embed llama4 maincoder mamba mamba2 mimo2 minicpm minicpm3
-    minimax-m2 mistral3 mistral4 modern-bert mpt nemotron nemotron_h nemotron_h_moe neo-bert
-    nomic-bert nomic-bert-moe olmo olmo2 olmoe openelm orion paddleocr pangu-embedded phi2 phi3
-    phimoe plamo plamo2 plamo3 plm qwen qwen2 qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe
-    qwen3next qwen3vl qwen3vlmoe refact rnd1 rwkv6 rwkv6qwen2 rwkv7 seed_oss smallthinker
-    smollm3 stablelm starcoder starcoder2 step35 t5 t5encoder wavtokenizer-dec xverse
-"""
 _PIECE = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf", re.DOTALL)
 _UNQUANTISED = (*FLOATS, "f64", "i8", "i16", "i32", "i64")
 
@@ -113,9 +100,12 @@ def open_gguf(sources: Sources) -> GgufModel:
     tensors = [
         _placed(file, info, architecture) for file, read in headers.items() for info in read.tensors
     ]
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    if fault := disagreement(architecture, next(iter(headers.values())).fields, shapes):
+        raise damaged(path, fault)
     model = _model(architecture, headers, tensors)
     sources.opened["source"] = _checkpoint(path, headers, model)
-    return model
+    return model_with_chat(model, settings)
 
 
 def _model(architecture: str, headers: Mapping[Path, Header], tensors: list[Placed]) -> GgufModel:
@@ -133,11 +123,11 @@ def _architecture(path: Path, headers: Mapping[Path, Header]) -> str:
     if kind != "model" or architecture == "clip":
         what = "projector" if architecture == "clip" else f"{kind:.40}"
         raise WeightmillError(f"{path} is a GGUF {what}. Only a model can be the source.")
-    if architecture not in ARCHITECTURES.split():
+    if architecture not in ARCHITECTURES:
         raise WeightmillError(
-            f"The architecture of {path} is {architecture:.80}. weightmill has the rules of those "
-            "in llama.cpp's build 9222, and does not know which tensors of this one must stay "
-            "unquantised. Use the llama-quantize of a llama.cpp that runs it."
+            f"The architecture of {path} is {architecture:.80}. weightmill does not know it, nor "
+            "which of its tensors must stay unquantised. Use the llama-quantize of a llama.cpp "
+            "that runs it."
         )
     if not any(header.tensors for header in headers.values()):
         raise WeightmillError(f"{path} holds no tensors, so there is nothing to quantise.")
@@ -158,14 +148,13 @@ def _stored(values: Tensor) -> Tensor:
 
 def _placed(path: Path, info: TensorInfo, architecture: str) -> Placed:
     values, encoding = _values(path, info), info.encoding
-    # gpt-oss was published with its experts in MXFP4, so no file has them more exactly.
-    is_original = (architecture, encoding) == ("gpt-oss", "mxfp4")
+    is_original = encoding == "mxfp4" and ARCHITECTURES[architecture].has_mxfp4_experts
     if encoding not in (*_UNQUANTISED, "q8_0") and not is_original:
         raise WeightmillError(
             f"{path} is already quantised below 8 bits: {info.name} is {encoding}. Quantising it "
             "again would add the two errors. Use an f32, f16, bf16 or q8_0 file, or the checkpoint."
         )
-    if encoding in (*FLOATS, "q8_0") and is_quantisable(info.name, info.shape):
+    if encoding in (*FLOATS, "q8_0") and is_quantisable(architecture, info.name, info.shape):
         return Placed(info.name, info.shape, (values,))
     if encoding == "f32":
         return Placed(info.name, info.shape, (values,), always_f32=True)

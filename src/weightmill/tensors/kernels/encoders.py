@@ -172,7 +172,11 @@ def _q6_k(rows: Array, importance: Array | None) -> Fields:
 def _iq4(block: int, rows: Array, importance: Array | None) -> Fields:
     """IQ4_NL, and IQ4_XS, whose blocks of 256 have a scale for each group."""
     x = in_groups(rows, 32, block)
-    w = x * x if importance is None else in_groups(raised_importance(rows, importance, block, 2), 32, block)
+    w = (
+        x * x
+        if importance is None
+        else in_groups(raised_importance(rows, importance, block, 2), 32, block)
+    )
     d = steps = fit_levels(x, w)
     table = []
     if block == 256:

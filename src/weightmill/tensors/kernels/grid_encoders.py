@@ -65,6 +65,7 @@ def _signed(encoding: str, rows: Array, importance: Array | None) -> Fields:
     if encoding == "iq2_s":
         return [head, numbers, signs, packed(numbers >> 8, 2, 1), nibbles]
     if encoding == "iq3_s":
+        # After a group of zeros ggml writes the next ones too early, which scrambles the block.
         return [head, numbers, packed(numbers >> 8, 1, 1), signs, nibbles]
     numbers, signs = numbers * used, (signs & 0x7F) * used
     if encoding == "iq2_xs":
