@@ -16,6 +16,7 @@ from weightmill.formats.gguf.encodings import (
     uses_importance,
 )
 from weightmill.formats.gguf.file import Encoded, GgufFile, file_layout, split
+from weightmill.formats.gguf.fitted import fitted_file
 from weightmill.formats.gguf.header import TensorInfo
 from weightmill.formats.gguf.imatrix import (
     Matrix,
@@ -32,7 +33,7 @@ from weightmill.formats.gguf.model import GgufModel
 from weightmill.formats.gguf.naming import file_stem, named
 from weightmill.formats.gguf.source import is_gguf, open_gguf
 from weightmill.formats.inputs import Sources
-from weightmill.gguf_types import ENCODINGS, MIXES, fitting
+from weightmill.gguf_types import ENCODINGS, MIXES, fitting, is_fitted
 from weightmill.layout import Layout, Piece
 from weightmill.settings import Settings
 from weightmill.tensors.recipes.importance import Averaged
@@ -68,12 +69,19 @@ def layout(model: GgufModel, dtype: str) -> Layout:
     return file_layout(_quantised_file(model, dtype, None, None))
 
 
+def plain_mix(model: GgufModel) -> GgufFile:
+    """The fields and the order of tensors that a fitted file starts from."""
+    return _quantised_file(model, "q6_k", None, None)
+
+
 def source_model(sources: Sources, settings: Settings) -> GgufModel:
     """The source, be it a checkpoint or a GGUF file."""
     return open_gguf(sources) if is_gguf(settings.source) else gguf_model(sources, settings)
 
 
 def _described(sources: Sources, settings: Settings, model: GgufModel) -> GgufFile:
+    if is_fitted(settings.dtype):
+        return fitted_file(sources, settings, model, plain_mix(model))
     matrix = None
     if settings.imatrix is not None:
         matrix = read_matrix(Path(settings.imatrix))

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include "avx2.h"
+#include "feedback.h"
 #include "quants.h"
 
 #ifdef AVX2
@@ -118,6 +119,17 @@ static PyObject *py_quantize(PyObject *self, PyObject *args) {
     return finish(fault, b, 4);
 }
 
+static PyObject *py_round_panel(PyObject *self, PyObject *args) {
+    Py_buffer b[7];
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*w*", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5], &b[6])) return NULL;
+    const void *buffers[7];
+    size_t sizes[7];
+    for (int i = 0; i < 7; i++) buffers[i] = b[i].buf, sizes[i] = b[i].len;
+    Panel panel;
+    RUN_IF(read_panel(&panel, buffers, sizes), round_panel(&panel));
+    return finish(fault, b, 7);
+}
+
 static PyObject *py_widen_fp8(PyObject *self, PyObject *args) {
     Py_buffer b[3];
     int type;
@@ -211,6 +223,7 @@ static PyMethodDef methods[] = {
     {"dequantize_q8", py_dequantize_q8, METH_VARARGS, NULL},
     {"quantize_ggml", py_quantize_ggml, METH_VARARGS, NULL},
     {"quantize", py_quantize, METH_VARARGS, NULL},
+    {"round_panel", py_round_panel, METH_VARARGS, NULL},
     {"widen_fp8", py_widen_fp8, METH_VARARGS, NULL},
     {"quantize_affine", py_quantize_affine, METH_VARARGS, NULL},
     {"add_low_rank", py_add_low_rank, METH_VARARGS, NULL},
