@@ -30,6 +30,13 @@ def verified(folder, target, built_from=None, **settings):
     return judge(folder, target, **settings)
 
 
+def checked(folder, target, name, path=None, **settings):
+    """One check alone, of `path` or of what now stands at `<folder>/output/<target>`."""
+    resolved = settings_for(folder, **settings)
+    plan = plan_for(target, path or folder / "output" / target, Rederived(resolved), resolved)
+    return run(name, plan[name])
+
+
 def check(document, name):
     (found,) = (each for each in document["checks"] if each["name"] == name)
     return found

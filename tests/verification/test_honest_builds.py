@@ -1,40 +1,56 @@
 """Right outputs pass, and what could not be checked is never counted as passed."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from models import FAMILIES, tiny_model
-from planting import check, edit_bytes, edited, failed, in_fp8, judge, statuses, verified
-from support import VECTORS, build, require, sha256
+from planting import (
+    check,
+    checked,
+    edit_bytes,
+    edited,
+    failed,
+    in_fp8,
+    judge,
+    rewrite_gguf,
+    statuses,
+    verified,
+)
+from support import VECTORS, build, current_llama_cpp, require, sha256
 from whisper_models import tiny_whisper
 
-from weightmill.verification.document import read_document
+from weightmill.verification.document import outcome, read_document
+from weightmill.verification.gguf import model as gguf_checks
 from weightmill.verification.whisper import word_error_rate
 
-SAMPLE = Path(__file__).parent / "model.pap.verify.json"
+STORED = Path(__file__).parent / "stored"
 
 
 def assert_complete(document):
     assert document["failure"] is None
     assert set(statuses(document).values()) == {"passed"}
     assert document["passed"] is document["complete"] is True
+    assert outcome(document, brief=True) == document["status"] == "passed"
 
 
-@pytest.mark.parametrize("dtype", ["f32", "q8"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_pap_of_every_family(tmp_path, tiny, family, dtype):
-    document = verified(tmp_path, "model.pap", source=tiny(family), dtype=dtype)
+def test_pap_of_every_family(tmp_path, tiny, family):
+    document = verified(tmp_path, "model.pap", source=tiny(family), dtype="q8")
+    assert check(document, "logits")["figures"]["limits"]["typical_error"] == 2e-4
     assert_complete(document)
     assert document["sha256"] == sha256(tmp_path / "output/model.pap")
     reference = check(document, "logits")["figures"]["reference"]
     assert reference == ("torch" if family == "parlz_gpt_moe" else "transformers")
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "q8"])
-@pytest.mark.parametrize("name", ["pap-native", "pap-odd", "llama-gqa", None])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("pap-native", "q8"), ("pap-odd", "f16"), ("llama-gqa", "f32"), (None, "q8")],
+)
 def test_pap_of_the_vectors_and_the_example(tmp_path, name, dtype):
     source = {"source": VECTORS / name / "source"} if name else {}
     assert_complete(verified(tmp_path, "model.pap", dtype=dtype, **source))
@@ -42,10 +58,7 @@ def test_pap_of_the_vectors_and_the_example(tmp_path, name, dtype):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [
-        *(("gpt2", "f32"), ("qwen2", "f32"), ("llama", "f16"), ("qwen3_moe", "bf16")),
-        *(("mixtral", "q8"), ("qwen2_moe", "q4_0"), ("granitemoe", "q4_0")),
-    ],
+    [("gpt2", "f32"), ("llama", "f16"), ("qwen3_moe", "bf16"), ("granitemoe", "q4_0")],
 )
 def test_gguf_in_llama_cpp(tmp_path, tiny, family, dtype):
     require("llama-results")
@@ -54,15 +67,34 @@ def test_gguf_in_llama_cpp(tmp_path, tiny, family, dtype):
     assert check(document, "logits")["figures"]["runtime"] == "llama.cpp"
 
 
-@pytest.mark.parametrize("dtype", ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "q5_0"])
-def test_k_quants(tmp_path, dtype):
-    require("llama-quantize")
+@pytest.mark.parametrize("judge_of_gguf", ["9222", "current"])
+def test_k_quants_are_proved_on_the_unquantised_model(tmp_path, monkeypatch, judge_of_gguf):
+    require("llama-results")
+    if judge_of_gguf == "current":
+        monkeypatch.setenv("PATH", str(current_llama_cpp()), prepend=os.pathsep)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     source = tiny_model("llama", tmp_path / "source", vocab_size=321, **sizes)
-    document = verified(tmp_path, "model.gguf", source=source, dtype=dtype)
+    types = "attn_q=q2_k,attn_k=q3_k,attn_v=q5_k,ffn_up=iq4_xs,ffn_gate=q5_0"
+    document = verified(tmp_path, "model.gguf", source=source, dtype="q4_k_m", tensor_types=types)
     assert_complete(document)
-    encodings = check(document, "tensors")["figures"]["encodings"]
-    assert dtype.removesuffix("_m") in encodings
+    assert len(check(document, "tensors")["figures"]["encodings"]) == 8
+    figures = check(document, "logits")["figures"]
+    assert figures["unquantised"]["typical_error"] < 2e-4 < 0.02 < figures["typical_error"]
+
+
+@pytest.mark.parametrize("key", ["general.architecture", "tokenizer.ggml.pre"])
+def test_what_this_llama_cpp_does_not_know_is_not_run(tmp_path, tiny, key):
+    require("llama-results")
+    ours = build(tmp_path / "first", "model.gguf", source=tiny("llama"))
+    newer = rewrite_gguf(ours, tmp_path / "newer.gguf", **{key: "of-the-future"})
+    wrong = checked(tmp_path, "model.gguf", "token_ids", newer, source=tiny("llama"))
+    assert (wrong.status, "does not know" in wrong.reason) == ("failed", True)
+    with pytest.MonkeyPatch.context() as patch:  # as if the source mapped to that value
+        fields_of = gguf_checks._fields_of
+        patch.setattr(gguf_checks, "_fields_of", lambda m: fields_of(m) | {key: "of-the-future"})
+        for name in ("token_ids", "logits"):
+            right = checked(tmp_path, "model.gguf", name, newer, source=tiny("llama"))
+            assert (right.status, "newer llama.cpp" in right.reason) == ("not run", True)
 
 
 @pytest.mark.parametrize("name", ["llama-mha", "llama-gqa"])
@@ -151,7 +183,7 @@ def test_without_torch(tmp_path, tiny, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     document = judge(tmp_path, "model.pap", source=source)
     assert (document["passed"], document["complete"]) == (True, False)
-    assert statuses(document)["logits"] == "not run"
+    assert outcome(document) == "incomplete (not run: logits)"
     assert statuses(document)["token_ids"] == "passed"
     assert "python -m pip install torch" in check(document, "logits")["reason"]
     assert sys.executable not in json.dumps(document)
@@ -188,10 +220,9 @@ def test_a_config_larger_than_its_checkpoint_is_not_loaded(tmp_path, tiny):
     assert "config.json describes" in check(document, "logits")["reason"]
 
 
-@pytest.mark.parametrize("dtype", ["f16", "q8"])
-def test_whisper_that_hears_nothing_is_not_counted_as_heard(tmp_path, dtype):
+def test_whisper_that_hears_nothing_is_not_counted_as_heard(tmp_path):
     source = tiny_whisper(tmp_path / "source", encoder_layers=1, decoder_layers=1)
-    document = verified(tmp_path, "ggml-model.bin", source=source, dtype=dtype)
+    document = verified(tmp_path, "ggml-model.bin", source=source, dtype="q8")
     assert (document["passed"], document["complete"]) == (True, False)
     assert (statuses(document)["tensors"], statuses(document)["transcript"]) == (
         "passed",
@@ -244,8 +275,17 @@ def outline(value):
 def test_the_document_keeps_its_stored_form_and_names_no_place(tmp_path):
     source = VECTORS / "pap-odd/source"
     document = verified(tmp_path / "here", "model.pap", source=source, dtype="q8")
-    stored = read_document(SAMPLE)
+    stored = read_document(STORED / "version-2.verify.json")
     assert document["libraries"].keys() >= stored["libraries"].keys()
     assert outline(document | {"libraries": {}}) == outline(stored | {"libraries": {}})
     copy = edited(source, tmp_path / "copy")
     assert verified(tmp_path / "there", "model.pap", source=copy, dtype="q8") == document
+
+
+def test_a_document_of_version_1_opens_whole(tmp_path):
+    old = json.loads((STORED / "version-1.verify.json").read_bytes())
+    opened = read_document(STORED / "version-1.verify.json")
+    assert opened == old | {"version": 2, "status": "passed", "accepted": {}}
+    old["checks"][-1]["status"], old["complete"] = "not run", False
+    (tmp_path / "verify.json").write_text(json.dumps(old))
+    assert outcome(read_document(tmp_path / "verify.json")) == "incomplete (not run: logits)"

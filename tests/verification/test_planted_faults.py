@@ -6,22 +6,21 @@ from functools import partial
 
 import numpy as np
 import pytest
-from planting import check, edit_bytes, edited, failed, in_fp8, judge, verified
+import torch
+from adapters import tiny_adapter
+from models import tiny_model
+from planting import check, checked, edit_bytes, edit_shard, edited, failed, in_fp8, judge, verified
 from support import VECTORS, build, require
 
 from weightmill.formats.ncnn import model as ncnn_model
 from weightmill.formats.ncnn import read as ncnn_reader
 from weightmill.models import llama
 from weightmill.models.gguf import tensors as gguf_tensors
+from weightmill.targets import verified_with
 from weightmill.tensors.recipes import fp8
 
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"
-DECODERS = [
-    ("model.pap", "f32"),
-    ("model.pap", "q8"),
-    ("model.ncnn.bin", "f16"),
-    ("model.gguf", "q8"),
-]
+DECODERS = [("model.pap", "q8"), ("model.ncnn.bin", "f16"), ("model.gguf", "q4_0")]
 
 
 def needs_runtime(target):
@@ -29,24 +28,61 @@ def needs_runtime(target):
         require("llama-results")
 
 
-@pytest.mark.parametrize(("target", "dtype"), [*DECODERS, ("bf16", "f16")])
-def test_transposed_matrix(tmp_path, tiny, target, dtype):
+@pytest.mark.parametrize("target", ["model.pap", "model.gguf", "model.ncnn.bin", "bf16"])
+def test_transposed_matrix(tmp_path, tiny, target):
     needs_runtime(target)
     wrong = edited(tiny("llama"), tmp_path / "wrong", lambda t: t.update({O_PROJ: t[O_PROJ].T}))
-    document = verified(tmp_path, target, wrong, source=tiny("llama"), dtype=dtype)
+    document = verified(tmp_path, target, wrong, source=tiny("llama"), dtype="f16")
     assert failed(document) == {"tensors", "logits"}
     assert O_PROJ in document["failure"]
     assert check(document, "tensors")["figures"]["faulty_tensors"] == 1
     assert f"'{check(document, 'logits')['figures']['worst_prompt']}'" in document["failure"]
 
 
-@pytest.mark.parametrize("dtype", ["q4_0", "q4_k_m", "q2_k"])
-def test_transposed_matrix_at_few_bits(tmp_path, tiny, dtype):
-    require("llama-quantize")
-    wrong = edited(tiny("llama"), tmp_path / "wrong", lambda t: t.update({O_PROJ: t[O_PROJ].T}))
-    document = verified(tmp_path, "model.gguf", wrong, source=tiny("llama"), dtype=dtype)
-    assert "tensors" in failed(document)
-    assert check(document, "tensors")["figures"]["worst"][0]["name"] == "blk.1.attn_output.weight"
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A model wide enough for K-quants, and a LoRA that changes it by far less than they do."""
+    folder = tmp_path_factory.mktemp("tuned")
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    source = tiny_model("llama", folder / "source", **sizes)
+    adapter = folder / "adapter"
+    tiny_adapter(source, adapter, target_modules=["q_proj", "down_proj"])
+    weights = adapter / "adapter_model.safetensors"
+    edit_shard(weights, lambda factors: [t.mul_(0.2) for t in factors.values()])
+    return source, adapter
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        ("model.gguf", {"dtype": "q4_k_m"}),
+        ("model.gguf", {"dtype": "q4_0"}),
+        ("model.pap", {"dtype": "q8"}),
+        ("mlx", {"mlx_bits": 4}),
+    ],
+)
+def test_slight_faults_in_a_quantised_file(tmp_path, tuned, target, settings):
+    source, adapter = tuned
+    torch.manual_seed(0)
+
+    def plant(tensors):
+        q, k, v = (tensors[f"model.layers.0.self_attn.{n}_proj.weight"] for n in "qkv")
+        q *= 0.93
+        k += torch.randn_like(k) * k.std() / 20
+        v[5] = 0
+
+    build(tmp_path, target, source=edited(source, tmp_path / "wrong", plant), **settings)
+    found = checked(tmp_path, target, "tensors", source=source, **settings)
+    assert found.figures["faulty_tensors"] == 3
+    assert all(f"{name}_proj" in found.reason for name in "qkv")
+
+    build(tmp_path, target, source=source, adapter=adapter, **settings)
+    found = checked(tmp_path, target, "tensors", source=source, adapter=adapter, **settings)
+    assert found.status == "passed"
+    assert abs(found.figures["adapter_slope"] - 1) < 4 * found.figures["adapter_slope_error"] < 1
+    build(tmp_path, target, source=source, **settings)
+    found = checked(tmp_path, target, "tensors", source=source, adapter=adapter, **settings)
+    assert found.figures["faulty_tensors"] == 2
 
 
 def test_missing_qk_permutation_in_ncnn(tmp_path, tiny, monkeypatch):
@@ -68,9 +104,9 @@ def test_missing_qk_permutation_in_gguf(tmp_path, tiny, monkeypatch):
         mistaken.setattr(gguf_tensors, "adjacent_pair_order", lambda n, size: np.arange(n * size))
         # While the mapping has the mistake, only the runtime can tell.
         assert failed(verified(tmp_path, "model.gguf", **settings)) == {"logits"}
-    document = judge(tmp_path, "model.gguf", **settings)
-    assert failed(document) == {"tensors", "logits"}
-    assert re.search(r"attn_[qk]\.", check(document, "tensors")["figures"]["worst"][0]["name"])
+    assert re.match(
+        r"blk.\d.attn_[qk]\.", checked(tmp_path, "model.gguf", "tensors", **settings).reason
+    )
 
 
 @pytest.mark.parametrize(("target", "dtype"), DECODERS)
@@ -104,11 +140,12 @@ def test_dropped_rotary_scaling_is_caught_without_running(tmp_path, tiny, target
     source = edited(
         tiny("llama"), tmp_path / "scaled", config=lambda c: c["rope_parameters"].update(scaling)
     )
-    settings = {"source": source, "verify_memory": "1MB"}
-    assert failed(verified(tmp_path, target, **settings)) == set()
-    document = verified(tmp_path, target, tiny("llama"), **settings)
-    assert failed(document) - {"tensors"} == {"configuration"}  # a GGUF may hold it as a tensor
-    assert "scaling" in document["failure"]
+    for built_from, status in ((source, "passed"), (tiny("llama"), "failed")):
+        for name in verified_with(target):
+            build(tmp_path, name, source=built_from)
+        found = checked(tmp_path, target, "configuration", source=source)
+        assert found.status == status
+    assert "scaling" in found.reason
 
 
 def test_damage_to_a_rotary_table_beyond_the_prompts(tmp_path):
@@ -133,16 +170,14 @@ def swapping(first, second):
 
 @pytest.mark.parametrize("target", ["model.pap", "model.gguf", "experts"])
 def test_swapped_experts(tmp_path, tiny, target):
-    needs_runtime(target)
     block = "layers.1.block_sparse_moe.experts"
     wrong = edited(tiny("mixtral"), tmp_path / "wrong", swapping(f"{block}.0.", f"{block}.3."))
     settings = {"source": tiny("mixtral"), "dtype": "q8", "expert_group_size": 32}
-    document = verified(tmp_path, target, wrong, **settings)
-    assert failed(document) == ({"tensors"} if target == "experts" else {"tensors", "logits"})
-    figures = check(document, "tensors")["figures"]
-    assert figures["faulty_tensors"] == 6
-    assert re.match(r"l1\.moe\.exp[03]\.|blk\.1\..*\[[03]\]", figures["worst"][0]["name"])
-    assert figures["worst"][0]["name"] in document["failure"]
+    build(tmp_path, target, **settings | {"source": wrong})
+    found = checked(tmp_path, target, "tensors", **settings)
+    assert found.figures["faulty_tensors"] == 6
+    assert re.match(r"l1\.moe\.exp[03]\.|blk\.1\..*\[[03]\]", found.figures["worst"][0]["name"])
+    assert found.figures["worst"][0]["name"] in found.reason
 
 
 def test_a_mistake_in_a_family_file_shows_in_the_logits(tmp_path, tiny, monkeypatch):
@@ -165,11 +200,16 @@ def test_dropped_fp8_scale(tmp_path, tiny, monkeypatch, target, family):
     settings = {"source": VECTORS / "fp8-mtp/source", "quantized": VECTORS / "fp8-mtp/quantized"}
     if family:
         settings = {"source": in_fp8(tiny(family), tmp_path / "fp8"), "expert_group_size": 32}
-    assert verified(tmp_path / "honest", target, **settings)["passed"]
+
+    def tensor_check(folder):
+        for name in verified_with(target):
+            build(folder, name, **settings)
+        return checked(folder, target, "tensors", **settings)
+
+    assert tensor_check(tmp_path / "honest").status == "passed"
     monkeypatch.setattr(fp8, "_as_float32", lambda scales: np.ones(scales.shape, np.float32))
-    document = verified(tmp_path / "planted", target, **settings)
-    assert "tensors" in failed(document)
-    assert check(document, "tensors")["figures"]["worst"][0]["name"] in document["failure"]
+    found = tensor_check(tmp_path / "planted")
+    assert found.figures["worst"][0]["name"] in found.reason
 
 
 def shift(tokenizer):
@@ -181,7 +221,7 @@ def shift(tokenizer):
 def test_shifted_vocabulary(tmp_path, tiny, target):
     needs_runtime(target)
     wrong = edited(tiny("llama"), tmp_path / "wrong", tokenizer=shift)
-    document = verified(tmp_path, target, wrong, source=tiny("llama"))
+    document = verified(tmp_path, target, wrong, source=tiny("llama"), verify_memory="1MB")
     assert failed(document) >= {"vocabulary", "token_ids"}
     assert "the first is token 1:" in document["failure"]
     assert "prompt 'english' has the ids" in document["failure"]
@@ -229,7 +269,7 @@ def test_one_value_just_beyond_its_bound(tmp_path, dtype, bit):
     document = judge(tmp_path, "model.pap", **settings)
     assert failed(document) == {"tensors"}
     assert "wte" in document["failure"]
-    assert "with 1 of 9600 values beyond" in document["failure"]
+    assert "has 1 of 9600 values beyond" in document["failure"]
 
 
 def test_nan_fails_and_the_document_stays_json(tmp_path):

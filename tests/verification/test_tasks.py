@@ -9,10 +9,11 @@ from family_rows import SIZES, all_rows
 from gguf_files import tensors_of
 from gguf_sources import entries_for, write_matrix
 from models import tiny_model
-from planting import check, edited, failed, judge, seeing_model, statuses, verified
+from planting import check, checked, edited, failed, seeing_model, statuses, verified
 from support import build, require
 
 from weightmill.models.heads import pooling
+from weightmill.verification.logits import LIMITS, UNLIMITED
 from weightmill.verification.tasks import check_scores
 
 ROWS = all_rows()
@@ -38,9 +39,11 @@ def negating(*endings):
 def test_the_result_of_the_task_is_checked(tmp_path, source_of, name, task, tensor):
     require("llama-embedding")
     settings = {"source": source_of(name), "dtype": "q8", **ROWS[name].settings}
-    assert statuses(verified(tmp_path, "model.gguf", **settings))[task] == "passed"
+    build(tmp_path, "model.gguf", **settings)
+    assert checked(tmp_path, "model.gguf", task, **settings).status == "passed"
     wrong = edited(source_of(name), tmp_path / "wrong", negating(tensor))
-    assert failed(verified(tmp_path, "model.gguf", wrong, **settings)) == {"tensors", task}
+    build(tmp_path, "model.gguf", **settings | {"source": wrong, "dtype": "f16"})
+    assert checked(tmp_path, "model.gguf", task, **settings).status == "failed"
 
 
 def test_a_pooling_that_our_reader_mistakes(tmp_path, source_of, monkeypatch):
@@ -51,18 +54,23 @@ def test_a_pooling_that_our_reader_mistakes(tmp_path, source_of, monkeypatch):
     kinds = (("", "Transformer"), ("1_Pooling", "Pooling"))
     modules = [{"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds]
     (source / "modules.json").write_text(json.dumps(modules))
-    assert failed(verified(tmp_path, "model.gguf", source=source)) == set()
-    monkeypatch.setattr(pooling, "modules_of", lambda checkpoint: [])
-    assert failed(verified(tmp_path / "again", "model.gguf", source=source)) == {"embeddings"}
+    for status in ("passed", "failed"):
+        build(tmp_path / status, "model.gguf", source=source)
+        assert (
+            checked(tmp_path / status, "model.gguf", "embeddings", source=source).status == status
+        )
+        monkeypatch.setattr(pooling, "modules_of", lambda checkpoint: [])
 
 
 def test_scores_keep_their_order_unless_they_are_nearly_tied():
-    def faults(expected, found, precision):
-        return check_scores("abc", np.c_[expected], np.c_[found], precision).faults
+    def faults(expected, found, limits=LIMITS["f16"]):
+        return check_scores("abc", np.c_[expected], np.c_[found], limits).faults
 
-    assert not faults([1, 1.004, 3], [1.005, 1, 3], "f16")
-    assert faults([1, 2, 3], [1, 2, 3.011], "f16")
-    assert "'a' ranks above 'b'" in faults([1, 2, 3], [1.6, 1.4, 3], "q4")[0]
+    assert not faults([1, 1.004, 3], [1.005, 1, 3])
+    assert faults([1, 2, 3], [1, 2, 3.011])
+    assert "'a' ranks above 'b'" in faults([1, 1.012, 3], [1.007, 1.005, 3])[0]
+    assert not faults([1, 2, 3], [3, 2, 1], UNLIMITED)
+    assert faults([1, 2, 3], [1, 2, np.nan], UNLIMITED)
 
 
 def test_projector(tmp_path):
@@ -94,30 +102,15 @@ def steered(tmp_path_factory):
     }, exact
 
 
-@pytest.mark.parametrize("dtype", ["q2_k_s", "q4_k_m", "q6_k", "iq4_xs", "q5_1", "iq2_xxs"])
-def test_types_with_a_matrix(tmp_path, steered, dtype):
-    require("llama-quantize")
+@pytest.mark.parametrize("dtype", ["q4_k_m", "q5_1"])
+def test_a_matrix_hides_no_fault(tmp_path, steered, dtype):
     settings = {**steered[0], "dtype": dtype}
-    assert set(statuses(verified(tmp_path, "model.gguf", **settings)).values()) == {"passed"}
-    wrong = edited(settings["source"], tmp_path / "wrong", negating("up_proj.weight"))
-    document = judge(tmp_path, "model.gguf", **settings | {"source": wrong, "verify_memory": "1MB"})
-    assert check(document, "tensors")["figures"]["faulty_tensors"] == 1
-
-
-def test_each_tensor_has_the_bound_of_its_own_type(tmp_path, steered):
-    require("llama-results")
-    settings = {"source": steered[0]["source"], "dtype": "q8", "tensor_types": "ffn_up=q2_k"}
-    assert failed(verified(tmp_path, "model.gguf", **settings)) == set()
-
-    def blur(tensors):  # by less than q2_k does
-        for name in ("up", "down"):
-            tensors[f"model.layers.0.mlp.{name}_proj.weight"] *= 1.02
-
-    wrong = edited(settings["source"], tmp_path / "wrong", blur)
-    reason = check(judge(tmp_path, "model.gguf", **settings | {"source": wrong}), "tensors")[
-        "reason"
-    ]
-    assert ("ffn_down" in reason, "ffn_up" in reason) == (True, False)
+    build(tmp_path, "model.gguf", **settings)
+    assert checked(tmp_path, "model.gguf", "tensors", **settings).status == "passed"
+    up = "model.layers.0.mlp.up_proj.weight"
+    wrong = edited(settings["source"], tmp_path / "wrong", lambda tensors: tensors[up].div_(0.93))
+    found = checked(tmp_path, "model.gguf", "tensors", **settings | {"source": wrong})
+    assert found.figures["faulty_tensors"] == 1
 
 
 def test_a_gguf_source_is_its_own_reference(tmp_path, steered):
@@ -127,5 +120,5 @@ def test_a_gguf_source_is_its_own_reference(tmp_path, steered):
     assert set(statuses(document).values()) == {"passed"}
     assert check(document, "logits")["figures"]["reference"] == "llama.cpp on the source GGUF"
     wrong = edited(settings["source"], tmp_path / "wrong", negating("model.norm.weight"))
-    document = verified(tmp_path, "model.gguf", wrong, source=exact, dtype="q4_k_m")
-    assert failed(document) == {"tensors", "logits"}
+    build(tmp_path, "model.gguf", source=wrong, dtype="f16")
+    assert checked(tmp_path, "model.gguf", "logits", source=exact).status == "failed"

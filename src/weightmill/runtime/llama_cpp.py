@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -33,6 +34,20 @@ _EXACT = {
     "--cache-type-k": "f32",
     "--cache-type-v": "f32",
 }
+_UNKNOWN = re.compile(r"unknown (model architecture|pre-tokenizer type|tokenizer): '(.*?)'")
+_FIELDS = {
+    "model architecture": "general.architecture",
+    "pre-tokenizer type": "tokenizer.ggml.pre",
+    "tokenizer": "tokenizer.ggml.model",
+}
+
+
+class Unknown(WeightmillError):
+    """This llama.cpp does not know the value of a file's field, as a newer one may."""
+
+    def __init__(self, what: str, value: str) -> None:
+        super().__init__(f"The llama.cpp on PATH does not know the {what} {value!r:.80}.")
+        self.key = _FIELDS[what]
 
 
 def tokenize(model: Path, text: str, framed: bool = True) -> list[int]:
@@ -137,6 +152,27 @@ def _words(options: Mapping[str, object]) -> list[str]:
 
 
 def _run(program: str, model: Path, arguments: list[str], stdin: bytes = b"") -> bytes:
+    # llama.cpp logs from a thread that it does not wait for, so the cause of a failure may be lost.
+    for _attempt in range(_MOST_ATTEMPTS):
+        done = _started(program, model, arguments, stdin)
+        if done.returncode == 0:
+            return done.stdout
+        log = done.stderr.decode(errors="replace")
+        if unknown := _UNKNOWN.search(log):
+            raise Unknown(*unknown.groups())
+        causes = [line for line in log.splitlines() if "error" in line.lower() or "ASSERT" in line]
+        if causes or done.returncode < 0:
+            break
+    advice = f"It printed no cause. To see one, run llama-completion --model {model}"
+    raise WeightmillError(
+        f"{program} failed on {model} with status {done.returncode}:\n"
+        + "\n".join(causes[:_LOG_LINES_SHOWN] or [advice])
+    )
+
+
+def _started(
+    program: str, model: Path, arguments: list[str], stdin: bytes
+) -> subprocess.CompletedProcess[bytes]:
     found = shutil.which(program)
     if found is None:
         raise WeightmillError(
@@ -145,7 +181,7 @@ def _run(program: str, model: Path, arguments: list[str], stdin: bytes = b"") ->
     # These variables would override the file's own settings, or name another model to download.
     environment = {name: text for name, text in os.environ.items() if not name.startswith("LLAMA_")}
     try:
-        done = subprocess.run(
+        return subprocess.run(
             [found, "--model", str(model.absolute()), *arguments],
             input=stdin,
             capture_output=True,
@@ -156,13 +192,3 @@ def _run(program: str, model: Path, arguments: list[str], stdin: bytes = b"") ->
         )
     except subprocess.TimeoutExpired:
         raise WeightmillError(f"{program} took over {_TIMEOUT_SECONDS} s on {model}.") from None
-    if done.returncode != 0:
-        lines = done.stderr.decode(errors="replace").strip().splitlines()
-        causes = [line for line in lines if "error" in line.lower() or "ASSERT" in line]
-        # llama.cpp logs from a thread that it does not wait for, so the cause may be lost.
-        advice = f"It printed no cause. To see one, run llama-completion --model {model}"
-        raise WeightmillError(
-            f"{program} failed on {model} with status {done.returncode}:\n"
-            + "\n".join(causes[:_LOG_LINES_SHOWN] or [advice])
-        )
-    return done.stdout

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from weightmill.dtypes import Array
-from weightmill.formats.inputs import Sources
 from weightmill.models.decoder.model import Decoder
 from weightmill.sources.tokenizers.codec import Codec
 from weightmill.verification.checks import Finding, NotRun
-from weightmill.verification.logits import Limits, check_logits
+from weightmill.verification.logits import UNLIMITED, Limits, check_logits
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
 from weightmill.verification.reference import reference_logits, require_memory
+from weightmill.verification.source import Rederived
 
 # llama-results leaves no room for padding, and aborts on other lengths if the vocabulary is odd.
 LENGTH_STEP = 4
+OF_THE_PROOF = ("limits", "required_cosine", "worst_prompt", "clear_top1_agreement")
 
 
 class Prompt(NamedTuple):
@@ -48,22 +49,39 @@ def subject_of(model: Decoder) -> Subject:
 
 
 def check_behaviour(
-    sources: Sources,
+    sources: Rederived,
     subject: Subject,
     limits: Limits,
     runtime: str,
     evaluate: Evaluate,
-    **rope: Any,
+    unquantised: Evaluate | None = None,
 ) -> Finding:
-    """`rope` replaces rotary parameters in the reference."""
+    """`unquantised` runs the output with the source's values in place of its rounded ones.
+
+    If it is given, the limits bind that, and the output itself must only run.
+    """
+    if unquantised is not None:
+        proof = check_behaviour(sources, subject, limits, runtime, unquantised)
+        return proved(check_behaviour(sources, subject, UNLIMITED, runtime, evaluate), proof)
     prompts = fitted(subject, LENGTH_STEP)
     ids = {name: prompt.ids for name, prompt in prompts.items()}
     logits = sum(map(len, ids.values())) * subject.tokens
     require_memory(subject.weights, logits, sources.settings.verify_memory)
-    reference, expected = reference_logits(sources, ids, **rope)
+    reference, expected = sources.once(f"logits {ids}", lambda: reference_logits(sources, ids))
     require_finite(expected)
     finding = check_logits(ids, expected, evaluate(prompts), limits, routed=subject.routed)
     return Finding(finding.faults, {"reference": reference, "runtime": runtime, **finding.figures})
+
+
+def proved(measured: Finding, proof: Finding) -> Finding:
+    """The output's own figures, with the verdict on its unquantised model."""
+    of_proof = {key: value for key, value in proof.figures.items() if key in OF_THE_PROOF}
+    numbers = {key: value for key, value in proof.figures.items() if isinstance(value, float)}
+    return Finding(
+        [*measured.faults, *(f"unquantised, {fault}" for fault in proof.faults)],
+        {**measured.figures, **of_proof, "unquantised": numbers},
+        proof.notes,
+    )
 
 
 def require_finite(results: Iterable[Array]) -> None:
@@ -75,8 +93,10 @@ def fitted(subject: Subject, step: int = 1) -> dict[str, Prompt]:
     """Each prompt cut to a multiple of `step` ids. As text, because llama.cpp takes no ids."""
     prompts, most = {}, min(subject.context, MOST_TOKENS)
     for name, text in PROMPTS.items():
-        while text and (len(ids := subject.encode(text)) > most or len(ids) % step):
-            text = text[:-1]
+        while text and (ids := subject.encode(text)):
+            if not (excess := len(ids) - min(len(ids), most) // step * step):
+                break
+            text = text[: -max(1, excess * len(text) // len(ids))]
         if text and ids:
             prompts[name] = Prompt(text, list(ids))
     if not prompts:

@@ -16,10 +16,11 @@ from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.checkpoints.names import CONFIG, INDEX_SUFFIX, PARAMS, SPLIT_META
 from weightmill.sources.tokenizers.codec import Codec
 from weightmill.sources.tokenizers.load import read_vocabulary
+from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.behaviour import Prompt, Subject, check_behaviour
 from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
 from weightmill.verification.folders import check_sums, json_faults
-from weightmill.verification.logits import limits_for
+from weightmill.verification.logits import LIMITS
 from weightmill.verification.prompts import MOST_TOKENS
 from weightmill.verification.reference import NATIVE, summary
 from weightmill.verification.shards import (
@@ -27,11 +28,14 @@ from weightmill.verification.shards import (
     check_stored,
     copy_faults,
     index_faults,
+    licence_faults,
     read_shards,
 )
 from weightmill.verification.source import Rederived
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+
+Tensors = Mapping[str, Tensor]
 
 
 def recognise(path: Path, settings: Settings) -> Recognised | None:
@@ -46,24 +50,28 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     weights = frozenset(name for name in source.companions if name.endswith(".safetensors"))
     shards = cache(partial(read_shards, path, weights))
     expected = sources.weights(source)
-    # Widening is exact, and a merged adapter is rounded once.
-    limits = limits_for("f32" if sources.adapter is None else "bf16")
     native = source.config.get("model_type") == NATIVE
 
     def logits() -> Finding:
         evaluate = partial(_native_logits if native else _logits, path)
-        runtime = "torch" if native else "transformers"
-        return check_behaviour(sources, _subject(source), limits, runtime, evaluate)
+        # Widening is exact, and a merged adapter is rounded.
+        held = shards().tensors
+        is_rounded = any(held.get(n, each).dtype != each.dtype for n, each in expected.items())
+        unrounded = partial(evaluate, expected) if is_rounded else None
+        runtime, own = "torch" if native else "transformers", partial(evaluate, None)
+        return check_behaviour(sources, _subject(source), LIMITS["f32"], runtime, own, unrounded)
 
     return {
         "checksums": lambda: check_sums(path),
-        "indexes": lambda: Finding([*index_faults(path, shards()), *_file_faults(path, source)]),
+        "indexes": lambda: Finding([*index_faults(path, shards()), *_file_faults(path, sources)]),
         "tensors": lambda: check_stored(expected, source.tensors, shards(), sources.merging_error),
         "logits": logits,
     }
 
 
-def _file_faults(path: Path, source: Checkpoint) -> Iterator[str]:
+def _file_faults(path: Path, sources: Rederived) -> Iterator[str]:
+    source = sources.source
+    yield from licence_faults(path, sources)
     copied = {
         name: original
         for name, original in source.companions.items()
@@ -107,12 +115,12 @@ def _subject(source: Checkpoint) -> Subject:
     return Subject(Codec(vocabulary).encode, rows, context, weights, routed)
 
 
-def _logits(path: Path, prompts: Mapping[str, Prompt]) -> list[Array]:
+def _logits(path: Path, tensors: Tensors | None, prompts: Mapping[str, Prompt]) -> list[Array]:
     from weightmill.verification import torch_models
 
     with torch_models.quietly():
         try:
-            model, missing = torch_models.folder_model(path)
+            model, missing = torch_models.folder_model(path, tensors)
             logits = [torch_models.logits(model, prompt.ids) for prompt in prompts.values()]
         except Exception as error:  # it has just run the source, so the output is at fault
             raise WeightmillError(f"transformers cannot run it: {summary(error)}") from None
@@ -121,10 +129,12 @@ def _logits(path: Path, prompts: Mapping[str, Prompt]) -> list[Array]:
     return logits
 
 
-def _native_logits(path: Path, prompts: Mapping[str, Prompt]) -> list[Array]:
+def _native_logits(
+    path: Path, tensors: Tensors | None, prompts: Mapping[str, Prompt]
+) -> list[Array]:
     from weightmill.verification import native, torch_models
 
-    weights = native.float_weights(torch_models.state_dict(read_shards(path).tensors))
+    weights = native.float_weights(torch_models.state_dict(tensors or read_shards(path).tensors))
     try:
         config = read_json(path / CONFIG)
         return [native.logits(config, weights, prompt.ids) for prompt in prompts.values()]

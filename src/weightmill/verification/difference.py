@@ -57,17 +57,36 @@ def difference(expected: Tensor, actual: Tensor, bound: Bound | None = None) -> 
     return total
 
 
-def runs(expected: Tensor, actual: Tensor) -> Iterator[tuple[Array, Array]]:
-    """The values of both in order, as pairs of flat runs."""
+def windows(expected: Tensor, actual: Tensor) -> Iterator[range]:
+    """The rows, as many at a time as both are best read."""
     if expected.size == 0:
         return
     rows = min(max(expected.grain, actual.grain), WINDOW_ELEMENTS // expected.cols)
     step = max(ROW_STEP, rows - rows % ROW_STEP)
     for first in range(0, expected.rows, step):
-        window = range(first, min(first + step, expected.rows)), range(expected.cols)
-        want, got = expected.read(*window).reshape(-1), actual.read(*window).reshape(-1)
+        yield range(first, min(first + step, expected.rows))
+
+
+def runs(expected: Tensor, actual: Tensor) -> Iterator[tuple[Array, Array]]:
+    """The values of both in order, as pairs of flat runs."""
+    for rows in windows(expected, actual):
+        want, got = (each.read(rows, range(each.cols)).reshape(-1) for each in (expected, actual))
         for start in range(0, len(want), RUN_ELEMENTS):
             yield want[start : start + RUN_ELEMENTS], got[start : start + RUN_ELEMENTS]
+
+
+def largest(values: Array, block: int) -> Array:
+    """The maximum of each block of flat values. The last block may be short."""
+    peaks: Array = np.maximum.reduceat(values, np.arange(0, len(values), block))
+    return peaks
+
+
+def of_values(true: Array, found: Array, error: Array) -> Difference:
+    """For flat floats whose distances are known, with none yet counted as beyond a bound."""
+    if not math.isfinite(most := float(error.max())):
+        return _of_run(true, found, np.float32, None)
+    changed = int(np.count_nonzero(error != 0))
+    return Difference(len(true), changed, 0, most, _squares(error), _squares(true))
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:

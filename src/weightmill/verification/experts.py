@@ -12,6 +12,7 @@ from weightmill.settings import Settings
 from weightmill.sources.checkpoints.experts import PARTS, PROJECTIONS
 from weightmill.sources.checkpoints.files import read_json, reading
 from weightmill.sources.checkpoints.names import SPLIT_META
+from weightmill.tensors.recipes.affine import Packed
 from weightmill.verification.checks import Finding, Plan, Recognised
 from weightmill.verification.difference import same_bytes
 from weightmill.verification.folders import check_sums, differing_keys, document_faults, read_shard
@@ -37,12 +38,13 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
 
 def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
     expected, layout = expert_weights(sources, settings), describe(sources, settings)
+    passed_through = {name for name, tensor in expected.items() if isinstance(tensor, Packed)}
     checks = {
         "checksums": lambda: check_sums(path),
         "indexes": lambda: Finding(
             [*_index_faults(path, settings), *document_faults(path, layout, HARMLESS)]
         ),
-        "tensors": lambda: check_tensors(expected, read(path).weights),
+        "tensors": lambda: check_tensors(expected, read(path).weights, passed_through),
     }
     if len(set(settings.expert_layouts)) > 1:
         checks["copies"] = lambda: _check_copies(path)

@@ -22,21 +22,13 @@ class Limits(NamedTuple):
     peak_error: float = math.inf
 
 
-LIMITS = {
-    "f32": Limits(2e-4, 1e-4, 2e-3),
-    "f16": Limits(0.02, 0.005, 0.6),
-    "bf16": Limits(0.2, 0.3),
-    "q8": Limits(0.3, 0.4),
-    # No finer than q5: both store the output matrix as q6_k, and GPT-2's error is nearly all there.
-    "q6": Limits(0.7, 2.0),
-    "q5": Limits(0.7, 2.0),
-    "q4": Limits(1.0, 8.0),
-    "q3": Limits(1.2, 10.0),
-    "q2": Limits(1.5, 12.0),
-    "q1": Limits(2.0, 16.0),
-}
-# Such a flip also reaches every later position, so this many prompts of a model with experts are
-# held to no finer limits than those of q8.
+LIMITS = {"f32": Limits(2e-4, 1e-4, 2e-3), "f16": Limits(0.02, 0.005, 0.6)}
+# For what is only measured. Its mapping is proved on the unquantised model.
+UNLIMITED = Limits(math.inf, math.inf)
+# For a runtime that is known to compute a right file a little otherwise than the source.
+WIDER = Limits(0.3, 0.4)
+# A flip between experts also reaches every later position, so this many prompts of a model with
+# experts are held to the wider limits.
 MOST_REROUTED = 2
 # A top token is clear if it leads by this many times the typical error allowed.
 CLEAR_LEAD = 4
@@ -59,20 +51,11 @@ class Positions:
 
 
 def limits_for(*encodings: str) -> Limits:
-    return LIMITS[precision_of(*encodings)]
-
-
-def precision_of(*encodings: str) -> str:
-    """The coarsest of them, as a key of `LIMITS`. Types of one bit width share a key."""
-
-    def precision(encoding: str) -> str:
-        if encoding.startswith("tq"):  # three levels
-            return "q1"
-        bits = re.match(r"(?:i?q|affine|mxfp|nvfp)(\d)", encoding)
-        key = f"q{bits[1]}" if bits else encoding
-        return key if key in LIMITS else "f32"  # integers, which are exact
-
-    return max(map(precision, encodings), key=list(LIMITS).index, default="f32")
+    """Those of the coarsest. Coarser than f16, only the unquantised model is held to any."""
+    rounded = {each for each in encodings if not re.fullmatch(r"f32|f64|[iu]\d+", each)}
+    if not rounded:
+        return LIMITS["f32"]
+    return LIMITS["f16"] if rounded == {"f16"} else UNLIMITED
 
 
 def check_logits(
@@ -97,7 +80,7 @@ def check_logits(
     faults = []
     for rank, name in enumerate(worst_first):
         rerouted = routed and rank < MOST_REROUTED
-        excess, text = _excess(measured[name], max(limits, LIMITS["q8"]) if rerouted else limits)
+        excess, text = _excess(measured[name], max(limits, WIDER) if rerouted else limits)
         if excess > 1:
             faults.append(f"prompt '{name}' has {text}")
     whole = Positions(*map(np.concatenate, zip(*map(astuple, measured.values()), strict=True)))

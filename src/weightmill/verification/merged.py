@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 
-from weightmill.formats.inputs import Sources
 from weightmill.formats.merged.notes import DESCRIPTION, EXEMPTIONS, noted_as_float
 from weightmill.formats.merged.write import added_tensors
 from weightmill.settings import Settings
@@ -29,8 +28,10 @@ from weightmill.verification.shards import (
     check_stored,
     copy_faults,
     index_faults,
+    licence_faults,
     read_shards,
 )
+from weightmill.verification.source import Rederived
 
 MTP_SHARD = re.compile(r"mtp-\d+\.safetensors")
 
@@ -41,7 +42,7 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
     return Recognised("merged", {"max_shard_size": sys.maxsize})
 
 
-def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
+def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     quantized = sources.quantized
     prefixes, added = added_tensors(sources, settings)
     kept = {name: held for name, held in quantized.tensors.items() if not name.startswith(prefixes)}
@@ -61,6 +62,7 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
                 *_shard_faults(path, shards(), foreign, settings.max_shard_size),
                 *_note_faults(path, quantized, added),
                 *_config_faults(path, quantized, notes),
+                *licence_faults(path, sources),
             ]
         )
 

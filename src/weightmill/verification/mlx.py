@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from weightmill.dtypes import Array
+from weightmill.dtypes import FLOATS, Array
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Weight
 from weightmill.formats.mlx.model import MlxModel, mlx_model
@@ -29,14 +28,21 @@ from weightmill.tensors.kernels.affine import BITS, GROUP_SIZES
 from weightmill.tensors.recipes.affine import Packed
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.behaviour import Prompt, Subject, check_behaviour
-from weightmill.verification.bounds import F16_SMALLEST, Tolerance, loosened, tolerance
+from weightmill.verification.bounds import Tolerance, loosened, tolerance
 from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
 from weightmill.verification.fields import field_faults, flattened
 from weightmill.verification.folders import check_sums, files_in
-from weightmill.verification.logits import limits_for
+from weightmill.verification.logits import LIMITS
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
 from weightmill.verification.reference import summary
-from weightmill.verification.shards import HARMLESS, copy_faults, index_faults, read_shards
+from weightmill.verification.rounding import Quantised
+from weightmill.verification.shards import (
+    HARMLESS,
+    copy_faults,
+    index_faults,
+    licence_faults,
+    read_shards,
+)
 from weightmill.verification.source import Rederived
 from weightmill.verification.tensors import check_tensors
 from weightmill.verification.tokens import check_vocabulary
@@ -69,7 +75,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
 
     return {
         "checksums": lambda: check_sums(path),
-        "indexes": lambda: Finding(list(index_faults(path, shards()))),
+        "indexes": lambda: Finding([*index_faults(path, shards()), *licence_faults(path, sources)]),
         "configuration": lambda: _check_config(path, sources, model, weights(), settings),
         "vocabulary": lambda: _check_tokenizer(path, source, model, sources.foreign),
         "tensors": tensors,
@@ -164,36 +170,26 @@ def _subject(source: Checkpoint, model: MlxModel) -> Subject:
     return Subject(Codec(vocabulary).encode, _rows(model), context, weights, routed)
 
 
-def _allowance(sources: Rederived, true: Tensor, weight: Weight) -> Tolerance:
-    allowed, values = loosened(tolerance(true, weight), sources.merging_error), weight.values
-    if isinstance(values, Packed) and values.scales.dtype == "F16" and (each := allowed.each):
-        # A small scale is subnormal, and its rounding is multiplied by the code.
-        return replace(allowed, each=lambda group: each(group) + 2**values.bits * F16_SMALLEST)
-    return allowed
+def _allowance(sources: Rederived, true: Tensor, weight: Weight) -> Tolerance | Quantised:
+    return loosened(tolerance(true, weight), sources.merging_error)
 
 
 def _check_logits(
     path: Path, sources: Rederived, model: MlxModel, weights: Mapping[str, Weight]
 ) -> Finding:
-    """Plain rounding can ruin a small model. That is no fault, if all else is shown to be right."""
     if not find_spec("mlx_lm"):
         raise NotRun("mlx-lm is not installed. Install it with: pip install 'mlx[cpu]' mlx-lm")
-    check = partial(check_behaviour, sources, _subject(sources.source, model))
-    bits = {n: each.values.bits for n, each in weights.items() if isinstance(each.values, Packed)}
+    originals = {
+        name: original
+        for name, weight in weights.items()
+        if name in model.parameters
+        and (original := model.parameters[name].whole()).dtype in FLOATS
+        and (original.dtype != weight.values.dtype or isinstance(weight.values, Packed))
+    }
+    unrounded = partial(_logits, path, originals) if originals else None
+    subject, own = _subject(sources.source, model), partial(_logits, path, {})
     # No finer than f16, because mlx-lm's GELU is not always of transformers' kind.
-    floats = "bf16" if any(each.encoding == "bf16" for each in weights.values()) else "f16"
-    limits = limits_for(f"q{min(bits.values())}" if bits else floats)
-    finding = check(limits, "mlx-lm", partial(_logits, path, {}))
-    if not (finding.faults and bits and bits.keys() <= model.parameters.keys()):
-        return finding
-    originals = {name: model.parameters[name].whole() for name in bits}
-    if check(limits_for(floats), "mlx-lm", partial(_logits, path, originals)).faults:
-        return finding
-    loss = (
-        f"{finding.faults[0]}. The source's values in place of the quantised matrices give the "
-        "source's logits, so the loss lies in those matrices. Use more bits for this model"
-    )
-    return Finding([], finding.figures, [loss])
+    return check_behaviour(sources, subject, LIMITS["f16"], "mlx-lm", own, unrounded)
 
 
 def _logits(

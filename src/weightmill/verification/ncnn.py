@@ -43,6 +43,7 @@ from weightmill.verification.fields import field_faults, same
 from weightmill.verification.folders import differing_keys
 from weightmill.verification.logits import limits_for
 from weightmill.verification.prompts import PROMPTS
+from weightmill.verification.source import Rederived
 from weightmill.verification.tensors import check_tensors, with_head
 from weightmill.verification.tokens import (
     SourceTokenizer,
@@ -63,7 +64,7 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
     return Recognised("model" + next(filter(path.name.endswith, SUFFIXES)), {})
 
 
-def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
+def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     model, files = sources.decoder(), siblings(path)
 
     def evaluate(prompts: Mapping[str, Prompt]) -> Iterator[Array]:

@@ -12,7 +12,6 @@ import numpy as np
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Weight
-from weightmill.formats.inputs import Sources
 from weightmill.formats.pap.file import PapFile, parse
 from weightmill.formats.pap.header import DTYPES, MAGIC, TABLES, header_of
 from weightmill.formats.pap.json import canonical_json
@@ -32,7 +31,8 @@ from weightmill.verification.checks import Finding, Plan, Recognised
 from weightmill.verification.declared import Declared, declared_by, declared_faults
 from weightmill.verification.fields import departure, field_faults, flattened
 from weightmill.verification.folders import starts_with
-from weightmill.verification.logits import limits_for
+from weightmill.verification.logits import LIMITS, UNLIMITED, limits_for
+from weightmill.verification.source import Rederived
 from weightmill.verification.tensors import check_tensors, with_head
 from weightmill.verification.tokens import (
     Chat,
@@ -53,7 +53,7 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
     return Recognised("model.pap", {"dtype": DTYPES[parse(path).header.dtype]})
 
 
-def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
+def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     model = sources.decoder()
     declared = None if sources.source.pap else declared_by(sources.source)
     contents, written = cache(partial(read, path)), cache(partial(read_decoder, path))
@@ -64,11 +64,12 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
         """The source's id of each token of the file."""
         return _renumbering(model.vocabulary) if version_1 else np.arange(model.config.vocab_size)
 
-    def tensors() -> Finding:
+    def unrounded() -> dict[str, Tensor]:
+        """The source's tensors as the file should have them."""
         expected = with_head(model) if version_1 else dict(model.tensors)
         for name in expected.keys() & {"wte", "lm_head"}:
             expected[name] = take(expected[name], source_ids())
-        return check_tensors(*_as_stored(expected, contents().weights))
+        return expected
 
     def vocabulary() -> Finding:
         spelled = token_bytes(model.vocabulary)
@@ -86,18 +87,26 @@ def plan(path: Path, sources: Sources, settings: Settings) -> Plan:
             None if version_1 else (source, _chat(held)),
         )
 
-    def evaluate(prompts: Mapping[str, Prompt]) -> Iterator[Array]:
-        runner, file_ids = Runner(_of_same_size(written(), model)), np.argsort(source_ids())
+    def evaluate(tensors: Mapping[str, Tensor], prompts: Mapping[str, Prompt]) -> Iterator[Array]:
+        held, file_ids = _of_same_size(written(), model), np.argsort(source_ids())
+        fitting = {n: t for n, t in tensors.items() if t.shape == held.tensors.get(n, t).shape}
+        runner = Runner(replace(held, tensors={**held.tensors, **fitting}))
         for prompt in prompts.values():
             runner.reset()
             yield runner.feed(file_ids[prompt.ids].tolist())[:, file_ids]
 
     def logits() -> Finding:
-        limits = limits_for(*(place.dtype for place in parse(path).places))
-        return check_behaviour(sources, subject_of(model), limits, RUNTIME, evaluate)
+        check = partial(check_behaviour, sources, subject_of(model))
+        limits, own = (
+            limits_for(*(place.dtype for place in parse(path).places)),
+            partial(evaluate, {}),
+        )
+        if limits != UNLIMITED:
+            return check(limits, RUNTIME, own)
+        return check(LIMITS["f32"], RUNTIME, own, partial(evaluate, unrounded()))
 
     return {
-        "tensors": tensors,
+        "tensors": lambda: check_tensors(*_as_stored(unrounded(), contents().weights)),
         "configuration": lambda: _check_config(model, written(), parse(path)),
         "vocabulary": vocabulary,
         "token_ids": token_ids,

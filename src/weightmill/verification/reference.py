@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
 
 from weightmill.dtypes import Array
 from weightmill.errors import needs_verify_extra
@@ -60,17 +59,15 @@ def summary(error: Exception) -> str:
 
 
 def reference_logits(
-    sources: Sources, prompts: Mapping[str, Sequence[int]], **rope: Any
+    sources: Sources, prompts: Mapping[str, Sequence[int]]
 ) -> tuple[str, list[Array]]:
     """What computed them, and the source's logits for each prompt."""
-    name, logits = _compute(sources, list(prompts.values()), rope)
+    name, logits = _compute(sources, list(prompts.values()))
     gc.collect()  # the model's modules refer to each other, and the output needs their memory
     return name, logits
 
 
-def _compute(
-    sources: Sources, prompts: list[Sequence[int]], rope: Mapping[str, Any]
-) -> tuple[str, list[Array]]:
+def _compute(sources: Sources, prompts: list[Sequence[int]]) -> tuple[str, list[Array]]:
     checkpoint = sources.source
     if checkpoint.pap is not None:
         from weightmill.runtime.decoder import Runner
@@ -89,5 +86,5 @@ def _compute(
             weights = native.float_weights(torch_models.state_dict(sources.weights(checkpoint)))
             return "torch", [native.logits(checkpoint.config, weights, ids) for ids in prompts]
     with attempting("transformers cannot run the source"), torch_models.quietly():
-        name, model = torch_models.source_model(sources, **rope)
+        name, model = torch_models.source_model(sources)
         return name, [torch_models.logits(model, ids) for ids in prompts]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from weightmill.formats.cards.licences import is_licence, licence_files
 from weightmill.formats.contents import Weight
 from weightmill.formats.shards import SINGLE
 from weightmill.sources.checkpoints.files import read_any_json, read_json
@@ -12,12 +13,14 @@ from weightmill.tensors.recipes.tensor import Stored, Tensor
 from weightmill.verification.bounds import loosened, tolerance
 from weightmill.verification.checks import Finding
 from weightmill.verification.folders import differing_keys, files_in, json_faults, read_shard
+from weightmill.verification.source import Rederived
 from weightmill.verification.tensors import check_tensors
 from weightmill.verification.widening import Product
 
 # Keys of a config that say who saved it and where, and an index's notes beside its total size.
 HARMLESS = (
-    r"(.*\.)?(transformers_version|_name_or_path)|_from_model_config|metadata\.(?!total_size$).*"
+    r"(.*\.)?(transformers_version|_?name_or_path|(special_tokens_map|tokenizer|vocab|merges)_file)"
+    r"|_from_model_config|metadata\.(?!total_size$).*"
 )
 
 
@@ -62,17 +65,25 @@ def index_faults(folder: Path, shards: Shards) -> Iterator[str]:
 def copy_faults(folder: Path, originals: Mapping[str, Path]) -> Iterator[str]:
     """A copy of a JSON file may be laid out otherwise, and no copy needs a byte-order mark."""
     for name, original in originals.items():
-        copy = folder / name
+        if is_licence(name):  # an adapter's may have taken its name
+            continue
+        copy, content = folder / name, original.read_bytes()
         if not copy.is_file():
             yield f"{name} is missing"
-        elif copy.read_bytes().removeprefix(BOM_UTF8) == original.read_bytes().removeprefix(
-            BOM_UTF8
-        ):
+        elif copy.read_bytes().removeprefix(BOM_UTF8) == content.removeprefix(BOM_UTF8):
             continue
         elif name.endswith(".json"):
             yield from json_faults(copy, read_any_json(original), HARMLESS)
         else:
             yield f"{name} differs from the input's"
+
+
+def licence_faults(folder: Path, sources: Rederived) -> Iterator[str]:
+    """Our own folders hold every input's, under whatever name."""
+    if not sources.foreign:
+        held = {(folder / name).read_bytes() for name in files_in(folder) if is_licence(name)}
+        lacking = (name for name, text in licence_files(sources).items() if text not in held)
+        yield from (f"{name} is missing, or differs from the input's" for name in lacking)
 
 
 def check_stored(
@@ -93,4 +104,4 @@ def check_stored(
         for name, held in shards.tensors.items()
         if name in exact and held.dtype != expected[name].dtype
     ]
-    return Finding([*retyped, *finding.faults], finding.figures)
+    return Finding([*retyped, *finding.faults], finding.figures, finding.notes)

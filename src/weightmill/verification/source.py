@@ -1,14 +1,18 @@
 """The source as verification sees it."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from weightmill.formats.inputs import Sources
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.fp8 import quantization_holder
 from weightmill.tensors.recipes.tensor import Tensor
-from weightmill.verification.bounds import BF16_RELATIVE
+from weightmill.verification.scales import BF16_RELATIVE
 from weightmill.verification.widening import widened
+
+Result = TypeVar("Result")
 
 
 class Rederived(Sources):
@@ -17,6 +21,14 @@ class Rederived(Sources):
     def __init__(self, settings: Settings, *, foreign: bool = False) -> None:
         super().__init__(settings)
         self.foreign = foreign  # whether another program may have made the output
+        self._results: dict[str | bytes, Any] = {}
+
+    def once(self, key: str | bytes, compute: Callable[[], Result]) -> Result:
+        """For what several checks need, such as those of each file of a release."""
+        if key not in self._results:
+            self._results[key] = compute()
+        result: Result = self._results[key]
+        return result
 
     @property
     def merging_error(self) -> float:

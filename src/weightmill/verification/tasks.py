@@ -1,5 +1,6 @@
 """The checks of models that give no logits to compare: embedders, rerankers, encoder-decoders."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import Any
@@ -8,24 +9,21 @@ import numpy as np
 
 from weightmill.dtypes import Array
 from weightmill.verification.checks import Finding
-from weightmill.verification.logits import CLEAR_LEAD, LIMITS
+from weightmill.verification.logits import CLEAR_LEAD, UNLIMITED, Limits
 
-# By the precision of the output. docs/verification.md measures them.
-UNQUANTISED = ("f32", "f16", "bf16")
-LEAST_COSINE = dict.fromkeys(UNQUANTISED, 0.9995)
-LEAST_COSINE |= {"q8": 0.995, "q6": 0.97, "q5": 0.95, "q4": 0.85, "q3": 0.7, "q2": 0.5, "q1": 0.2}
+LEAST_COSINE = 0.9995
 SCORE_ERROR = 0.01
 
 
 def check_embeddings(
-    names: Sequence[str], expected: Array, found: Array, precision: str
+    names: Sequence[str], expected: Array, found: Array, limits: Limits
 ) -> Finding:
     if found.shape != expected.shape:
         return Finding([f"the vectors have {found.shape[-1]} values, not {expected.shape[-1]}"])
     with np.errstate(all="ignore"):
         lengths = np.linalg.norm(expected, axis=1) * np.linalg.norm(found, axis=1)
-        cosines = np.nan_to_num((expected * found).sum(1, dtype=np.float64) / lengths, nan=-1.0)
-    least = LEAST_COSINE[precision]
+        cosines = np.nan_to_num((expected * found).sum(1, dtype=np.float64) / lengths, nan=-2.0)
+    least = -1 if limits == UNLIMITED else LEAST_COSINE  # which only a NaN is under
     faults = [
         f"prompt '{names[n]}' has a cosine of {cosines[n]:.5f}, under the limit of {least:g}"
         for n in np.argsort(cosines)
@@ -40,19 +38,17 @@ def check_embeddings(
     return Finding(faults, figures)
 
 
-def check_scores(names: Sequence[str], expected: Array, found: Array, precision: str) -> Finding:
+def check_scores(names: Sequence[str], expected: Array, found: Array, limits: Limits) -> Finding:
     """Both are [documents, labels]. The first label ranks the documents."""
     if found.shape != expected.shape:
         return Finding([f"there are {found.shape[-1]} labels, not {expected.shape[-1]}"])
-    limit = SCORE_ERROR
-    if precision not in ("f32", "f16"):  # in proportion to the scores, as for logits
-        limit = max(limit, LIMITS[precision].typical_error / 4 * float(np.abs(expected).max()))
+    limit = math.inf if limits == UNLIMITED else SCORE_ERROR
     errors = np.nan_to_num(np.abs(found - expected), nan=np.inf).max(1)
     faults = [
         f"document '{names[n]}' has the score {found[n, 0]:.4f}, and {expected[n, 0]:.4f} in the "
         f"source: the limit on the difference is {limit:.3g}"
         for n in np.argsort(-errors)
-        if errors[n] > limit
+        if errors[n] >= limit
     ]
     swapped = [
         (a, b)
@@ -74,10 +70,10 @@ def check_scores(names: Sequence[str], expected: Array, found: Array, precision:
 
 
 def check_choices(
-    choices: Mapping[str, Sequence[int]], expected: Sequence[Array], precision: str
+    choices: Mapping[str, Sequence[int]], expected: Sequence[Array], limits: Limits
 ) -> Finding:
     """Each token that the output chose must be the source's best there, or nearly tied with it."""
-    limit = CLEAR_LEAD * LIMITS[precision].typical_error
+    limit = CLEAR_LEAD * limits.typical_error
     faults, behind = [], list[float]()
     for (name, ids), logits in zip(choices.items(), expected, strict=True):
         gaps = (logits.max(1) - logits[np.arange(len(ids)), ids]) / logits.std(1)

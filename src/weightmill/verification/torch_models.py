@@ -58,11 +58,10 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def source_model(sources: Sources, auto: Any = None, **rope: Any) -> tuple[str, Any]:
+def source_model(sources: Sources, auto: Any = None) -> tuple[str, Any]:
     """How the source was loaded, and the model, with the adapter applied by PEFT.
 
-    `auto` is one of transformers' Auto classes; by default, the one that generates text. `rope`
-    replaces some of its rotary parameters.
+    `auto` is one of transformers' Auto classes; by default, the one that generates text.
     """
     checkpoint, adapter = sources.source, sources.adapter
     # Where the user named a model's folder, transformers gets that, whatever we made of it.
@@ -73,8 +72,6 @@ def source_model(sources: Sources, auto: Any = None, **rope: Any) -> tuple[str, 
     config = _config(saved)
     if adapter is not None and "id2label" in checkpoint.config:
         config.id2label = {int(key): text for key, text in checkpoint.config["id2label"].items()}
-    if rope:
-        config.rope_parameters |= rope
     auto = auto or _generating(config)
     # transformers would allocate and initialise whatever the config asks for and the files lack.
     with torch.device("meta"):
@@ -104,10 +101,20 @@ def source_model(sources: Sources, auto: Any = None, **rope: Any) -> tuple[str, 
     return name if adapter is None else f"{name} with PEFT", model.eval()
 
 
-def folder_model(folder: Path) -> tuple[Any, list[str]]:
-    """A checkpoint as its user would load it, and the tensors that transformers did not find."""
+def folder_model(
+    folder: Path, tensors: Mapping[str, Tensor] | None = None
+) -> tuple[Any, list[str]]:
+    """A checkpoint as its user would load it, and the tensors that transformers did not find.
+
+    `tensors` take the place of the folder's own.
+    """
     config = _config(read_json(folder / CONFIG))
-    model, missing = _load(_generating(config), folder, config)
+    if tensors is None:
+        model, missing = _load(_generating(config), folder, config)
+    else:
+        with torch.device("meta"):
+            empty = _generating(config).from_config(config, trust_remote_code=False)
+        model, missing = _load(type(empty), None, empty.config, state_dict=state_dict(tensors))
     return model.eval(), missing
 
 

@@ -35,9 +35,9 @@ def embeddings(sources: Sources, texts: Sequence[Sequence[int]], pooling: str) -
 def scores(
     sources: Sources, pairs: Sequence[tuple[str, str]], template: str | None
 ) -> tuple[str, Array]:
-    """[2, documents, labels]: with every token of type 0, as llama.cpp has it, and as typed.
+    """[documents, labels]: a classifier's logits.
 
-    They are a classifier's logits. Qwen3's are probabilities, with that of "yes" first.
+    Those of a language model with a `template` are probabilities, with that of "yes" first.
     """
     tokenizer, config = tokenizer_of(sources.source), sources.source.config
     if template is None:
@@ -49,17 +49,17 @@ def scores(
         name, model = source_model(sources)
         answers = _answers(sources.source) or tokenizer.convert_tokens_to_ids(["yes", "no"])
         chosen = torch.cat([model(**text).logits[:, -1, answers] for text in texts])
-        return name, np.array([chosen.softmax(-1).numpy()] * 2)
+        return name, chosen.softmax(-1).numpy()
     name, model = source_model(sources, transformers.AutoModelForSequenceClassification)
-    plain = typed = torch.cat([model(text["input_ids"]).logits for text in texts])
-    if getattr(model.config, "type_vocab_size", 0) > 1:
-        typed = torch.cat([model(**text).logits for text in texts])
-    if model.config.model_type.startswith("qwen3"):
+    if getattr(model.config, "type_vocab_size", 0) < 2:  # whatever its tokenizer gives
+        texts = [{"input_ids": text["input_ids"]} for text in texts]
+    logits = torch.cat([model(**text).logits for text in texts])
+    if template is not None:
         # One logit is that of "yes" over "no", and of two labels the second means relevant.
-        if plain.shape[1] == 1:
-            plain = torch.cat([torch.zeros_like(plain), plain], 1)
-        plain = typed = (plain.flip(1) if plain.shape[1] == 2 else plain).softmax(-1)
-    return name, np.array([plain.numpy(), typed.numpy()])
+        if logits.shape[1] == 1:
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+        logits = (logits.flip(1) if logits.shape[1] == 2 else logits).softmax(-1)
+    return name, logits.numpy()
 
 
 def decoder_logits(

@@ -15,11 +15,18 @@ from weightmill.formats.gguf.write import source_model
 from weightmill.runtime import llama_cpp
 from weightmill.settings import Settings
 from weightmill.verification.behaviour import Subject
-from weightmill.verification.checks import Finding, Plan, Recognised
+from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
 from weightmill.verification.declared import Declared, declared_by
 from weightmill.verification.folders import starts_with
 from weightmill.verification.gguf.configuration import check_configuration
-from weightmill.verification.gguf.running import PACKAGE, RUNTIME, SOURCE_GGUF, Trial, task_of
+from weightmill.verification.gguf.running import (
+    PACKAGE,
+    RUNTIME,
+    SOURCE_GGUF,
+    Trial,
+    check_running,
+    task_of,
+)
 from weightmill.verification.gguf.tensors import COMPUTED, check_placed, count_weights, weights_of
 from weightmill.verification.gguf.vocabulary import (
     chat_in,
@@ -28,12 +35,13 @@ from weightmill.verification.gguf.vocabulary import (
     spaced_after,
     table,
 )
-from weightmill.verification.logits import precision_of
+from weightmill.verification.logits import LIMITS
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
 from weightmill.verification.reference import attempting, require_program
 from weightmill.verification.source import Rederived
 from weightmill.verification.tokens import SourceTokenizer, chat_of, check_ids, source_tokenizers
 
+FITTED = "quantize.fit.type"
 ACTIVATION_KEYS = ("hidden_activation", "hidden_act")
 
 Fields = Mapping[str, Any]
@@ -47,7 +55,7 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
     labels = {int(kind): kind.name.partition("_")[2].lower() for kind in LlamaFileType}
     number = fields.get(Keys.General.FILE_TYPE)
     label = labels.get(number, "unknown") if type(number) is int else "unknown"
-    shown = {"dtype": "q8" if label == "q8_0" else label}
+    shown = {"dtype": str(fields.get(FITTED, "q8" if label == "q8_0" else label))}
     return Recognised("mmproj.gguf" if architecture == "clip" else "model.gguf", shown)
 
 
@@ -56,7 +64,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     source_file = gguf_files(Path(settings.source))[0] if is_gguf(settings.source) else None
     declared = Declared() if source_file else declared_by(sources.source)
     expected, file = _fields_of(model), cache(partial(_read, path))
-    task, check_task = task_of(expected)
+    task = task_of(expected)[0]
     chats = task == "logits"
     tokenize = _tokenizer(path, lambda: file()[0])
 
@@ -91,18 +99,26 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
         if source_file:  # llama.cpp rounds its activations to suit the source's types too
             encodings += [weight.encoding for weight in _read(source_file)[1].values()]
         # Even on f32 weights, llama.cpp takes GELU from a table of f16 values.
-        if next(filter(None, map(declared.config.get, ACTIVATION_KEYS)), None) != "silu":
-            encodings.append("f16")
-        precision = precision_of(*encodings)
-        return check_task(Trial(path, sources, source_file, expected, subject, precision))
+        is_silu = next(filter(None, map(declared.config.get, ACTIVATION_KEYS)), None) == "silu"
+        limits = LIMITS["f32" if is_silu else "f16"]
+        trial = Trial(path, sources, source_file, expected, subject, limits)
+        return check_running(trial, model, encodings)
+
+    def in_llama_cpp(check: Callable[[], Finding]) -> Finding:
+        try:
+            return check()
+        except llama_cpp.Unknown as unknown:
+            if file()[0].get(unknown.key) != expected.get(unknown.key):
+                raise
+            raise NotRun(f"{unknown} Put a newer llama.cpp on PATH.") from None
 
     return {
         **_static_checks(model, file, declared, sources, settings),
         "vocabulary": lambda: check_tokenizer(
             expected, file()[0], declared, chats=chats and source_file is None
         ),
-        "token_ids": token_ids,
-        task: behaviour,
+        "token_ids": partial(in_llama_cpp, token_ids),
+        task: partial(in_llama_cpp, behaviour),
     }
 
 
@@ -123,8 +139,8 @@ def _static_checks(
     def tensors() -> Finding:
         fields, weights = file()
         weighted = any(key.startswith("quantize.imatrix.") for key in fields)
-        computed = max(COMPUTED, sources.merging_error)
-        return check_placed(model, weights, weighted=weighted, computed=computed)
+        fitted, computed = FITTED in fields, max(COMPUTED, sources.merging_error)
+        return check_placed(model, weights, weighted=weighted, fitted=fitted, computed=computed)
 
     def configuration() -> Finding:
         (fields, weights), lowered = file(), settings.context_length is not None

@@ -1,18 +1,19 @@
 """A GGUF file at work in llama.cpp, beside the source at the same work."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
+from blake3 import blake3
 from gguf import Keys, PoolingType
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
-from weightmill.formats.inputs import Sources
+from weightmill.formats.gguf.header import pack_fields
+from weightmill.formats.gguf.model import GgufModel
 from weightmill.runtime import llama_cpp
 from weightmill.verification import tasks
 from weightmill.verification.behaviour import (
@@ -21,10 +22,12 @@ from weightmill.verification.behaviour import (
     Subject,
     check_behaviour,
     fitted,
+    proved,
     require_finite,
 )
 from weightmill.verification.checks import Finding, NotRun
-from weightmill.verification.logits import LIMITS, check_logits
+from weightmill.verification.gguf.unquantised import fields_in, unquantised
+from weightmill.verification.logits import UNLIMITED, WIDER, Limits, check_logits, limits_for
 from weightmill.verification.prompts import DOCUMENTS, QUERY
 from weightmill.verification.reference import (
     attempting,
@@ -32,6 +35,7 @@ from weightmill.verification.reference import (
     require_program,
     require_torch,
 )
+from weightmill.verification.source import Rederived
 from weightmill.verification.tokens import departure
 
 RUNTIME = "llama.cpp"
@@ -40,8 +44,8 @@ SOURCE_GGUF = "llama.cpp on the source GGUF"
 POOLINGS = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
 MOST_GENERATED = 16
 ROUNDED_RAMP = (
-    "this llama.cpp rounds the ends of YaRN's ramp, though the file and the source say not to. "
-    "The logits are therefore compared with those of the source with truncate=true"
+    "this llama.cpp rounds the ends of YaRN's ramp, though the file and the source say not to, so "
+    f"the logits are held to the wider limits of {WIDER.typical_error} spreads and {WIDER.kl} nats"
 )
 Result = TypeVar("Result")
 
@@ -49,11 +53,11 @@ Result = TypeVar("Result")
 @dataclass(frozen=True)
 class Trial:
     path: Path
-    sources: Sources
+    sources: Rederived
     source_file: Path | None  # if the source is a GGUF
     fields: Mapping[str, Any]  # those that the source maps to
     subject: Subject
-    precision: str
+    limits: Limits
 
 
 def task_of(fields: Mapping[str, Any]) -> tuple[str, Callable[[Trial], Finding]]:
@@ -68,9 +72,26 @@ def task_of(fields: Mapping[str, Any]) -> tuple[str, Callable[[Trial], Finding]]
     return "logits", _logits
 
 
+def check_running(trial: Trial, model: GgufModel, encodings: Collection[str]) -> Finding:
+    """`trial` has the limits of the unquantised model, and `encodings` are those of its file."""
+    check, own = task_of(trial.fields)[1], limits_for(*encodings)
+    if own != UNLIMITED:
+        return check(replace(trial, limits=max(own, trial.limits)))
+    measured, fields = check(replace(trial, limits=UNLIMITED)), fields_in(trial.path)
+
+    def prove() -> Finding:
+        with unquantised(fields, model) as path:
+            if trial.source_file is None:
+                return check(replace(trial, path=path))
+            # llama.cpp rounds its activations to suit a file's types, so the source is widened too.
+            with unquantised(fields_in(trial.source_file), model) as source_file:
+                return check(replace(trial, path=path, source_file=source_file))
+
+    return proved(measured, trial.sources.once(blake3(pack_fields(fields)).digest(), prove))
+
+
 def _logits(trial: Trial) -> Finding:
     require_program(llama_cpp.EVALUATE, PACKAGE)
-    limits = LIMITS[trial.precision]
 
     def evaluate(prompts: Mapping[str, Prompt], path: Path = trial.path) -> Iterator[Array]:
         for name, prompt in prompts.items():
@@ -80,18 +101,18 @@ def _logits(trial: Trial) -> Finding:
             yield logits
 
     if trial.source_file is None:
-        check = partial(check_behaviour, trial.sources, trial.subject, limits, RUNTIME, evaluate)
-        finding = check()
+        check = partial(check_behaviour, trial.sources, trial.subject)
+        finding = check(trial.limits, RUNTIME, evaluate)
         if finding.faults and _field(trial.fields, "{arch}.rope.scaling.yarn_truncate") is False:
-            return replace(check(truncate=True), notes=[ROUNDED_RAMP])
+            return replace(check(max(trial.limits, WIDER), RUNTIME, evaluate), notes=[ROUNDED_RAMP])
         return finding
     prompts = fitted(trial.subject, LENGTH_STEP)
     with attempting("llama.cpp cannot run the source"):
         expected = list(evaluate(prompts, trial.source_file))
     require_finite(expected)
     ids = {name: prompt.ids for name, prompt in prompts.items()}
-    finding = check_logits(ids, expected, evaluate(prompts), limits, routed=trial.subject.routed)
-    return _by(SOURCE_GGUF, finding)
+    found, routed = evaluate(prompts), trial.subject.routed
+    return _by(SOURCE_GGUF, check_logits(ids, expected, found, trial.limits, routed=routed))
 
 
 def _embeddings(trial: Trial) -> Finding:
@@ -106,27 +127,20 @@ def _embeddings(trial: Trial) -> Finding:
         lambda torch_tasks: torch_tasks.embeddings(trial.sources, ids, pooling),
     )
     found = llama_cpp.embed(trial.path, texts)
-    return _by(reference, tasks.check_embeddings(list(prompts), expected, found, trial.precision))
+    return _by(reference, tasks.check_embeddings(list(prompts), expected, found, trial.limits))
 
 
 def _scores(trial: Trial) -> Finding:
     require_program(llama_cpp.EMBED, PACKAGE)
     pairs = [(QUERY, document) for document in DOCUMENTS.values()]
     template = trial.fields.get(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"))
-    reference, (expected, typed) = _reference(
+    reference, expected = _reference(
         trial,
-        lambda path: np.array([llama_cpp.rank(path, pairs)] * 2),
+        lambda path: llama_cpp.rank(path, pairs),
         lambda torch_tasks: torch_tasks.scores(trial.sources, pairs, template),
     )
     found = llama_cpp.rank(trial.path, pairs)
-    finding = _by(reference, tasks.check_scores(list(DOCUMENTS), expected, found, trial.precision))
-    if (shift := float(np.abs(typed - expected).max())) <= tasks.SCORE_ERROR:
-        return finding
-    note = (
-        "llama.cpp gives a document's tokens the type of the query's, and so does the reference. "
-        f"With their own type, the source's scores differ from these by up to {shift:.3g}"
-    )
-    return Finding(finding.faults, {**finding.figures, "token_type_shift": shift}, [note])
+    return _by(reference, tasks.check_scores(list(DOCUMENTS), expected, found, trial.limits))
 
 
 def _generation(trial: Trial) -> Finding:
@@ -144,14 +158,14 @@ def _generation(trial: Trial) -> Finding:
         trial, lambda torch_tasks: torch_tasks.decoder_logits(trial.sources, pairs)
     )
     require_finite(expected)
-    return _by(reference, tasks.check_choices(choices, expected, trial.precision))
+    return _by(reference, tasks.check_choices(choices, expected, trial.limits))
 
 
 def _reference(
     trial: Trial, of_gguf: Callable[[Path], Array], of_model: Callable[[Any], tuple[str, Array]]
 ) -> tuple[str, Array]:
     if trial.source_file is None:
-        name, expected = _in_transformers(trial, of_model)
+        name, expected = trial.sources.once("task", lambda: _in_transformers(trial, of_model))
     else:
         with attempting("llama.cpp cannot run the source"):
             name, expected = SOURCE_GGUF, of_gguf(trial.source_file)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,11 @@ from weightmill.formats.contents import Weight
 from weightmill.formats.gguf.header import Header
 from weightmill.formats.gguf.model import GgufModel, Placed
 from weightmill.tensors.recipes import views
-from weightmill.tensors.recipes.ggml import decode_blocks
+from weightmill.tensors.recipes.ggml import Decoded, decode_blocks
 from weightmill.tensors.recipes.tensor import Stored, Tensor
 from weightmill.verification.bounds import Tolerance, loosened, tolerance
 from weightmill.verification.checks import Finding
+from weightmill.verification.rounding import Quantised
 from weightmill.verification.tensors import check_tensors
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -64,7 +65,12 @@ def weights_of(pieces: Mapping[Path, Header]) -> dict[str, Weight]:
 
 
 def check_placed(
-    model: GgufModel, weights: Mapping[str, Weight], *, weighted: bool, computed: float = COMPUTED
+    model: GgufModel,
+    weights: Mapping[str, Weight],
+    *,
+    weighted: bool,
+    fitted: bool = False,
+    computed: float = COMPUTED,
 ) -> Finding:
     """Part by part, so that a fault names its expert.
 
@@ -84,24 +90,45 @@ def check_placed(
         elif _squeezed(weight.values.shape) != _squeezed(placed.shape):
             faults.append(f"{name} has shape {weight.values.shape}, not {placed.shape}")
         else:
-            start = 0
-            for number, part in enumerate(_values(placed)):
-                key = name if len(placed.parts) == 1 else f"{name}[{number}]"
-                span = Span(key, weight.values.dtype, part.shape, weight.values, start)
+            start, parts = 0, list(_matrices(placed, weight.values))
+            for number, part in enumerate(parts):
+                key = name if len(parts) == 1 else f"{name}[{number}]"
+                span = _span(key, weight.values, start, part.shape)
                 expected[key], actual[key] = part, Weight(span, weight.encoding)
                 start += part.size
                 if placed.packed == weight.encoding:
                     exact.add(key)
 
-    def allowance(true: Tensor, weight: Weight) -> Tolerance:
-        allowed = tolerance(true, weight, weighted=weighted)
+    def allowance(true: Tensor, weight: Weight) -> Tolerance | Quantised:
+        allowed = tolerance(true, weight, weighted=weighted, fitted=fitted)
         return allowed if _only_moved(true) else loosened(allowed, computed)
 
     finding = check_tensors(expected, actual | held, exact, allowance)
-    return Finding([*faults, *finding.faults], finding.figures)
+    return Finding([*faults, *finding.faults], finding.figures, finding.notes)
 
 
-def _values(placed: Placed) -> Iterator[Tensor]:
+def _matrices(placed: Placed, held: Tensor) -> Iterator[Tensor]:
+    """Where they are quantised, in the file's rows, and each matrix of a stack by itself."""
+    for part in values_of(placed):
+        if not isinstance(held, Decoded):
+            yield part
+            continue
+        rows = views.reshape(part, (part.size // held.cols, held.cols))
+        height = held.shape[-2] if len(held.shape) > 2 else rows.rows
+        is_stack = rows.rows > height and rows.rows % height == 0
+        yield from views.split(rows, *[height] * (rows.rows // height)) if is_stack else [rows]
+
+
+def _span(name: str, whole: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    if not isinstance(whole, Decoded):
+        return Span(name, whole.dtype, shape, whole, start)
+    width = whole.blocks.cols
+    offset = whole.blocks.offset + start // whole.cols * width
+    blocks = replace(whole.blocks, shape=(shape[0], width), offset=offset)
+    return replace(whole, name=name, shape=shape, blocks=blocks)
+
+
+def values_of(placed: Placed) -> Iterator[Tensor]:
     for part in placed.parts:
         if placed.packed is None or part.dtype != "U8":
             yield part
