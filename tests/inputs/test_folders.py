@@ -73,10 +73,16 @@ def test_a_trainers_leftovers_are_no_model(clean, adapter, tmp_path):
     assert digests(build(tmp_path, PAP, source=adapter)) == expected
 
 
-def test_an_adapter_whose_weights_are_lacking_is_mentioned(clean, adapter, tmp_path, capsys):
+def test_an_adapter_whose_weights_are_lacking_is_refused(mill, clean, adapter, tmp_path):
     (adapter / "adapter_model.safetensors").unlink()
-    build(tmp_path, PAP, source=shutil.copytree(clean, adapter, dirs_exist_ok=True))
-    assert "that adapter is not merged" in capsys.readouterr().err
+    source = shutil.copytree(clean, adapter, dirs_exist_ok=True)
+    with pytest.raises(WeightmillError, match=r"no adapter_model\.safetensors.*accept=adapter"):
+        build(tmp_path, PAP, source=source)
+    for settings in (
+        {"source": source, "accept": "adapter"},
+        {"source": source / "model.safetensors"},
+    ):
+        assert digests(build(tmp_path, PAP, **settings)) == digests(mill.clean(PAP))
 
 
 def test_on_the_hub_the_named_base_counts_as_in_transformers(hub, clean, adapter, tmp_path, capsys):
@@ -203,9 +209,8 @@ def test_mxfp4_stays_as_it_is_for_the_targets_that_know_it(clean, tmp_path):
     edit_json(source / "config.json", lambda config: config.update(fields))
     sources = Sources(settings_for(tmp_path, source=source))
     assert sources.weights(sources.source) == sources.source.tensors
-    for target in ("bf16", "experts"):
-        with pytest.raises(WrongTarget, match=f"MXFP4, which output/{target} cannot hold"):
-            build(tmp_path, target, source=source)
+    with pytest.raises(WrongTarget, match="MXFP4, which output/experts cannot hold"):
+        build(tmp_path, "experts", source=source)
 
 
 def test_a_huge_config_is_refused_unread(clean, tmp_path):
@@ -216,39 +221,18 @@ def test_a_huge_config_is_refused_unread(clean, tmp_path):
         build(tmp_path, PAP, source=source)
 
 
-@pytest.mark.parametrize("target", [GGUF, PAP, "bf16"])
-def test_a_qlora_base_is_named_with_the_remedy(hub, clean, adapter, tmp_path, target):
-    name, scheme = "a/tiny-bnb-4bit", {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    base = shutil.copytree(clean, tmp_path / "base")
-    edit_json(base / "config.json", lambda config: config.update(quantization_config=scheme))
-    edit_json(adapter / "adapter_config.json", lambda c: c.update(base_model_name_or_path=name))
-    hub.publish(name, base)
-    with pytest.raises(
-        WeightmillError, match=f"{name}.*bitsandbytes.*source=BASE adapter={adapter}"
-    ):
-        build(tmp_path, target, source=adapter)
-
-
 def test_merged_with_an_adapter_points_to_bf16(clean, adapter, tmp_path):
     for settings in ({"source": adapter}, {"source": clean, "adapter": adapter}):
         with pytest.raises(WeightmillError, match="LoRA merged in is output/bf16"):
             build(tmp_path, "merged", **settings)
 
 
-def test_an_adapters_new_tokens_need_their_rows(clean, adapter, tmp_path, capsys):
+def test_an_adapters_new_tokens_need_their_rows(clean, adapter, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(clean)
     rows = len(load_file(clean / "model.safetensors")["lm_head.weight"])
     tokenizer.add_tokens([f"<new{n}>" for n in range(rows - len(tokenizer) + 2)])
     tokenizer.save_pretrained(adapter)
-    build(tmp_path, "bf16", source=adapter)
-    assert "save_embedding_layers=True" in capsys.readouterr().err
+    with pytest.raises(WeightmillError, match=r"save_embedding_layers=True.*accept=tokenization"):
+        build(tmp_path, "bf16", source=adapter)
     with pytest.raises(WeightmillError, match="save_embedding_layers=True"):
         build(tmp_path, GGUF, source=adapter)
-
-
-def test_the_default_expert_layouts_say_what_they_leave_out(mill, tmp_path, capsys):
-    source = mill.source("qwen3_moe")
-    build(tmp_path, "experts", source=source, expert_layers="0")
-    assert "Vates' command line reads the blobs" in capsys.readouterr().err
-    build(tmp_path, "experts", source=source, expert_layers="0", expert_layouts="blobs")
-    assert "Vates" not in capsys.readouterr().err

@@ -207,7 +207,7 @@ def test_quantised_weights(mill, altered, target, method, declared):
     source = altered({victim(target): None, packed: torch.ones(8, 64, dtype=dtype)})
     if declared:
         edit_json(source / "config.json", lambda config: config.update(quantization_config=scheme))
-    assert_names(mill.refusal(target, source), method, "F16, BF16 and FP8")
+    assert_names(mill.refusal(target, source), method, packed.rpartition(".")[0])
 
 
 @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def test_tensors_and_tokenizer_are_reported_together(mill, altered, target):
     changes = {
         "model.layers.0.self_attn.k_proj.weight": None,
         "model.layers.1.mlp.down_proj.weight": torch.ones(3, 3),
-        "value_head.weight": torch.ones(1, 64),
+        "probe.weight": torch.ones(1, 64),
     }
     source = altered(changes)
     add_a_token_beyond_the_rows(source)

@@ -160,12 +160,13 @@ INTEGERS = torch.ones(4, 4, dtype=torch.int8)
         ({"e.up": INTEGERS, "e.up_scale": GRID}, {}, "e.up is quantised as I8"),
         ({"e.up": torch.ones(4, 4), "e.up_scale_inv": GRID}, {}, "may or may not"),
         ({W: codes(), "a.scale": GRID, "a.weight_zero_point": GRID}, {}, "asymmetrically"),
-        ({W: INTEGERS}, {"quant_method": "gptq"}, "GPTQ. Supported"),
-        ({W: INTEGERS}, {"quant_method": "awq"}, "AWQ. Supported"),
-        ({W: INTEGERS}, {"load_in_8bit": True}, "bitsandbytes. Supported"),
+        ({W: INTEGERS}, {"quant_method": "gptq"}, "a.weight is quantised as I8"),
+        ({W: INTEGERS}, {"quant_method": "hqq"}, "hqq. Supported"),
+        ({W: GRID}, {"quant_method": "bitnet"}, "bitnet. Supported"),
+        ({W: GRID, "mlp.act.scales": GRID}, {"quant_method": "awq"}, "AWQ scales"),
         ({W: codes(), "a.scale": GRID, "a.pre_quant_scale": GRID}, {}, "ModelOpt's smoothed"),
         ({"a.compressed": GRID, "a.bitmask": INTEGERS}, {}, "sparse compressed-tensors"),
-        ({"a.qweight": INTEGERS}, {}, "a.qweight belongs to GPTQ or AWQ"),
+        ({"a.qweight": INTEGERS}, {}, "a.qweight is I8"),
     ],
 )
 def test_refusals(tmp_path, tensors, scheme, message):

@@ -220,7 +220,7 @@ def test_an_adapter_names_its_base(bases, plain, tmp_path):
     assert is_adapter(str(adapter / "adapter_model.safetensors"), **where)
     assert not is_adapter(str(bases("llama")), **where)
     assert base_of(opened(adapter)) == (str(bases("llama")), "main")
-    (tmp_path / "sibling").mkdir()
+    shutil.copytree(bases("llama"), tmp_path / "sibling")
     assert named("sibling") == (str(tmp_path / "sibling"), "main")
     assert named("acme/tiny", revision="v2") == ("acme/tiny", "v2")
     for base in (None, str(tmp_path / "on another machine")):

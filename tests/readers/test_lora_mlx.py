@@ -83,6 +83,11 @@ def test_experts_that_mlx_has_stacked(tmp_path):
     expected = train(base, tmp_path / "adapters")
     sources = Sources(settings_for(tmp_path, source=tmp_path / "adapters"))
     ours = sources.weights(sources.source)
+    for name in [name for name in expected if name.endswith("switch_mlp.gate_proj.weight")]:
+        gate, up, down = (expected.pop(name.replace("gate", w)) for w in ("gate", "up", "down"))
+        experts = name.replace("switch_mlp.gate_proj.weight", "experts")
+        expected[f"{experts}.gate_up_proj"] = np.concatenate([gate, up], axis=1)
+        expected[f"{experts}.down_proj"] = down
     assert ours.keys() == expected.keys()
     for name, tensor in ours.items():
         np.testing.assert_allclose(tensor.load(), expected[name], rtol=0, atol=1e-6, err_msg=name)

@@ -6,15 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from weightmill import losses
 from weightmill.errors import WeightmillError, warn
 from weightmill.settings import Settings
+from weightmill.sources.checkpoints import wrappers
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards, is_consolidated
-from weightmill.sources.checkpoints.fp8 import AlreadyQuantized, quantization_holder, widen
 from weightmill.sources.checkpoints.names import ADAPTER_CONFIG, adapter_weights
 from weightmill.sources.checkpoints.open import open_checkpoint, with_file
+from weightmill.sources.checkpoints.packings.fp4 import with_blocks_widened
+from weightmill.sources.checkpoints.plain import plain_weights
 from weightmill.sources.hub.records import doubt
 from weightmill.sources.lora.adapter import adapted, merge
 from weightmill.sources.lora.base import base_of, is_adapter
+from weightmill.sources.tokenizers import overrides
 from weightmill.store.cache import Cache
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -28,21 +32,31 @@ class Sources:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.opened: dict[str, Checkpoint] = {}  # by role: source, adapter or quantized
+        if settings.chat_template is not None:
+            self.opened["chat_template"] = overrides.template_input(settings.chat_template)
         self._pins = Cache(Path(settings.cache_dir)).pins
+        self._adapted: set[Tensor] = set()
 
     @cached_property
     def source(self) -> Checkpoint:
         base = self._open("source", *self._base)
-        if ADAPTER_CONFIG in base.listing and adapter_weights(base.listing) is None:
-            warn(
-                f"{base.label} has {ADAPTER_CONFIG} and no adapter_model.safetensors, so that "
-                "adapter is not merged. If it should be, download or copy its weights too."
-            )
         if base.pap:
             from weightmill.formats.pap.file import parse
 
             self.opened["source"] = replace(base, header_digest=parse(base.pap).header_digest)
-        return base if self.adapter is None or base.pap else adapted(base, self.adapter)
+            return base
+        source = base if self.adapter is None else adapted(base, self.adapter)
+        return overrides.with_chat(source, base, self.adapter, self.settings)
+
+    @cached_property
+    def base_files(self) -> Checkpoint:
+        """The config and the small files of the model that is adapted. It may lack its weights."""
+        source, revision = self._base
+        base = open_checkpoint(
+            source, revision=revision, pins=self._pins, as_base=True, with_weights=False
+        )
+        self.opened.setdefault("source", base)
+        return base
 
     def subset(self, wanted: Wanted) -> Checkpoint:
         """The source with only the shards that hold the wanted tensors."""
@@ -88,24 +102,28 @@ class Sources:
                 doubt(checkpoint.hub, checkpoint.remote.values())
 
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
-        """The tensors that the model computes with: FP8 widened, and the adapter merged."""
-        try:
-            tensors = widen(checkpoint.tensors, quantization_holder(checkpoint))
-        except AlreadyQuantized as refusal:
-            if self.adapter is None:
-                raise
-            raise WeightmillError(
-                f"The base of the adapter {self.adapter.label} is {checkpoint.label}, which is "
-                f"quantised: {refusal.evidence} Name the model that it was quantised from, as in "
-                f"source=BASE adapter={self.adapter.label}"
-            ) from None
+        """The tensors that the model computes with: widened, and with the adapter merged."""
+        tensors = plain_weights(checkpoint)
         if self.adapter is None:
             return tensors
+        if any(".experts." in name for name in self.adapter.tensors):
+            tensors = with_blocks_widened(tensors)
         if is_consolidated(checkpoint):
             from weightmill.models.mistral_consolidated import with_adapter
 
-            return with_adapter(checkpoint, tensors, self.adapter)
-        return merge(tensors, self.opened["source"].config, self.adapter)
+            merged = with_adapter(checkpoint, tensors, self.adapter)
+        else:
+            merged = merge(tensors, self.opened["source"].config, self.adapter)
+        self._adapted.update(each for name, each in merged.items() if each is not tensors.get(name))
+        return merged
+
+    def float_weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        """`weights` leaves MXFP4 experts as their blocks, which some formats hold. This doesn't."""
+        return with_blocks_widened(self.weights(checkpoint))
+
+    def unadapted(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those of the weights that no adapter has changed."""
+        return {name: tensor for name, tensor in weights.items() if tensor not in self._adapted}
 
     def decoder(self) -> "Decoder":
         return self._decoder
@@ -130,7 +148,9 @@ class Sources:
             from weightmill.formats.pap.read import read_decoder as read_pap
             from weightmill.models.reading.context import with_context
 
-            return with_context(read_pap(source.pap), self.settings.context_length)
+            model = with_context(read_pap(source.pap), self.settings.context_length)
+            vocabulary = overrides.vocabulary_with_chat(model.vocabulary, self.settings)
+            return replace(model, vocabulary=vocabulary)
         raise WeightmillError(
             f"An adapter names the modules of a checkpoint, and {source.label} is a .pap file. "
             "Use the checkpoint that it was built from as the source."
@@ -143,7 +163,8 @@ class Sources:
     @cached_property
     def _base(self) -> tuple[str, str]:
         if self._source_is_adapter and self.adapter is not None:
-            return base_of(self.adapter)
+            is_named_twice = self.settings.adapter is not None
+            return base_of(self.adapter, self.settings.revision, into_its_folder=is_named_twice)
         return self.settings.source, self.settings.revision
 
     def _open(
@@ -152,6 +173,37 @@ class Sources:
         checkpoint = open_checkpoint(
             source, revision=revision, pins=self._pins, wanted=wanted, as_base=role != "adapter"
         )
+        if role not in self.opened or not self.opened[role].tensors:
+            self._account_for_the_rest(role, checkpoint)
         if role not in self.opened or len(checkpoint.shards) > len(self.opened[role].shards):
             self.opened[role] = checkpoint
         return checkpoint
+
+    def _account_for_the_rest(self, role: str, checkpoint: Checkpoint) -> None:
+        """For what lies in or beside a checkpoint's files, and is not among its tensors."""
+        label, left_out = checkpoint.label, checkpoint.left_out
+        if name := left_out.get(wrappers.VALUE_HEAD):
+            warn(f"{name} of {label} is left out, with the rest of the value head that trained it.")
+        if name := left_out.get(wrappers.OTHER_ADAPTERS):
+            warn(f"{label} holds several adapters. The default one is used, and not {name}.")
+        if role != "source" or (self.adapter and self.adapter.folder == checkpoint.folder):
+            return
+        if name := left_out.get(wrappers.FACTORS):
+            message = (
+                f"{label} holds an adapter's factors, such as {name}. Only a source with its "
+                f"{ADAPTER_CONFIG} beside it has them merged, since that file gives their scale."
+            )
+            if not checkpoint.tensors:
+                raise WeightmillError(message)
+            losses.refuse("adapter", message)
+        elif (
+            ADAPTER_CONFIG in checkpoint.listing
+            and adapter_weights(checkpoint.listing) is None
+            and not Path(label).is_file()
+        ):
+            losses.refuse(
+                "adapter",
+                f"{label} has {ADAPTER_CONFIG} and no adapter_model.safetensors, so its model may "
+                "lack the tuning. Download or copy the adapter's weights too. If they are merged "
+                f"already, remove {ADAPTER_CONFIG}.",
+            )

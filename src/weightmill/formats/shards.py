@@ -1,9 +1,9 @@
 """What the targets that are themselves checkpoints have in common."""
 
-import codecs
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,6 +17,7 @@ from weightmill.tensors.recipes.floats import Floats
 from weightmill.tensors.recipes.fp8 import Faithful, Widened
 from weightmill.tensors.recipes.recipe import verbatim
 from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.text import decoded
 
 SINGLE = "model.safetensors"
 INDEX = SINGLE + INDEX_SUFFIX
@@ -33,7 +34,7 @@ def require_tensors(checkpoint: Checkpoint, target: str) -> None:
 
 
 def member(name: str, tensor: Tensor, saved: Tensor | None) -> Member:
-    """A tensor unchanged if it is as it was saved, and otherwise as BF16."""
+    """A tensor in its own type if it is `saved`, and otherwise as BF16."""
     if isinstance(tensor, Widened):
         return Member(name, "BF16", tensor.shape, Faithful(tensor))
     if tensor is saved or tensor.dtype not in FLOATS:
@@ -61,6 +62,23 @@ def shard_names(checkpoint: Checkpoint) -> dict[str, str]:
             "the index too."
         )
     return names
+
+
+def placement(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """The weights of each output shard. One that held only scales stays, empty."""
+    if index_name(checkpoint) is None:
+        return {SINGLE: list(weights)}
+    renamed = dict(sorted(shard_names(checkpoint).items()))
+    placed = {
+        new: [n for n in checkpoint.shards[old] if n in weights] for old, new in renamed.items()
+    }
+    homes = {name: new for old, new in renamed.items() for name in checkpoint.shards[old]}
+    modules = {name.rpartition(".")[0]: shard for name, shard in homes.items()}
+    for name, tensor in weights.items():
+        # Unpacking gives a weight a new name, and an adapter can bring one.
+        if name not in homes:
+            placed[modules.get(tensor.name.rpartition(".")[0], max(placed))].append(name)
+    return placed
 
 
 def index_name(checkpoint: Checkpoint) -> str | None:
@@ -102,5 +120,8 @@ def _small_file(path: Path) -> bytes:
                 f"{MAX_COMPANION_BYTES >> 20} MiB."
             )
         data = file.read()
-    # transformers cannot load text that starts with a byte-order mark.
-    return data.removeprefix(codecs.BOM_UTF8) if path.suffix in TEXT_SUFFIXES else data
+    # transformers cannot load text that starts with a byte order mark.
+    if path.suffix in TEXT_SUFFIXES:
+        with suppress(WeightmillError):  # a licence may be in any encoding
+            return decoded(data, path).encode()
+    return data

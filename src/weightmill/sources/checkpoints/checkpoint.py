@@ -21,7 +21,7 @@ class Checkpoint:
     label: str  # what the user called it, for messages only
     folder: Path
     config: Mapping[str, Any]  # config.json, or empty
-    tensors: Mapping[str, Tensor]  # as saved: FP8 is not widened, and no adapter is merged
+    tensors: Mapping[str, Tensor]  # as saved, under plain names: nothing is widened or merged
     shards: Mapping[str, tuple[str, ...]]  # file name inside the folder -> its tensors
     companions: Mapping[str, Path]  # config, index, tokenizer and such files, by name
     # Files and folders whose change calls for a new look at this checkpoint.
@@ -31,13 +31,16 @@ class Checkpoint:
     remote: Mapping[str, str] = field(default_factory=dict)
     pap: Path | None = None  # set when the source is a .pap file, which `tensors` then omits
     shard_sizes: Mapping[str, int] = field(default_factory=dict)  # of the files, in bytes
-    # Shards with a second copy of a tensor that the index places elsewhere.
+    # Shards that hold other names than `shards` lists, such as a second copy of a tensor.
     shadowing: frozenset[str] = frozenset()
     listing: frozenset[str] = frozenset()  # the names of all files beside the weights
     # Files may be lacking because the hub was unreachable, so the next run must look again.
     provisional: bool = False
     # Of a file that is its own config and tokenizer: the digest of all that is not its tensors.
     header_digest: str | None = None
+    samples: Mapping[str, bytes] = field(default_factory=dict)  # see samples.py
+    # What the files hold beside these tensors, such as a value head: a name of each kind.
+    left_out: Mapping[str, str] = field(default_factory=dict)
 
 
 def is_consolidated(checkpoint: Checkpoint) -> bool:

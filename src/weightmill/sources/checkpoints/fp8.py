@@ -1,4 +1,4 @@
-"""Pairs FP8 weights with their scales, in each dialect, and refuses other quantisations."""
+"""Pairs FP8 weights with their scales, in each dialect."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -21,42 +21,25 @@ Shape = tuple[int, ...]
 DEFAULT_BLOCK = (128, 128)
 SCALE_TYPES = FLOATS | {"F8_E8M0", "U8"}
 CONFIG_KEYS = ("quantization_config", "compression_config")
-FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "compressed-tensors", "modelopt", "quark")
+MX_BLOCK = (1, 32)
 SUPPORTED = (
-    "Supported weights are F32, F16, BF16 and FP8 (e4m3fn, e5m2, e4m3fnuz): use the checkpoint "
-    "that this one was quantised from."
+    "Supported weights are F32, F16, BF16 and FP8, and those of bitsandbytes, GPTQ, AWQ, "
+    "compressed-tensors and MLX: use the checkpoint that this one was quantised from."
 )
 
 # These scale what an FP8 runtime computes, and mean nothing once the weights are BF16.
 _ACTIVATION_SCALES = (
-    *("input_scale", "input_scale_ub", "input_zero_point"),
-    *("activation_scale", "output_scale", "qscale_act"),
+    *("input_scale", "input_scale_ub", "input_global_scale", "input_zero_point"),
+    *("activation_scale", "output_scale", "output_zero_point", "qscale_act"),
 )
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+_CACHE_SCALES = (
+    *(".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".prob_output_scale"),
+    *(".k_zero_point", ".v_zero_point", ".q_zero_point"),
+)
+_CACHE_BIASES = (".k_proj.k_bias", ".v_proj.v_bias")  # taken off to store, and added back
+_SCHEME_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _FOLDED_TRANSFORMS = ("weight_input", "weight_output")
 _QUARK_ROTATIONS = ("online_r1_rotation", "r3", "r4")
-_FOREIGN = {
-    "qweight": "GPTQ or AWQ",
-    "absmax": "bitsandbytes",
-    "SCB": "bitsandbytes",
-    "weight_packed": "packed compressed-tensors",
-    "weight_scale_2": "NVFP4",
-    "pre_quant_scale": "ModelOpt's smoothed",
-    "bitmask": "sparse compressed-tensors",
-    "weight_zero_point": "asymmetrically quantised",
-}
-
-
-class AlreadyQuantized(WeightmillError):
-    """Weights in a quantisation that we don't read."""
-
-    def __init__(self, evidence: str) -> None:
-        super().__init__(f"{evidence} {SUPPORTED}")
-        self.evidence = evidence
-
-
-class _QuantizedByMlx(AlreadyQuantized, WrongTarget):
-    """Its experts can still be packed."""
 
 
 class _Tiling(NamedTuple):
@@ -69,10 +52,7 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
     """The tensors with each FP8 weight as lazy BF16, and without their scales."""
     scheme = quantization(config)
     weights = [name for name, tensor in tensors.items() if tensor.dtype in FP8]
-    if has_mxfp4(config):
-        return dict(tensors)
-    _refuse_foreign(tensors, scheme, bool(weights))
-    blocks = _declared_blocks(scheme)
+    blocks = _declared_blocks(scheme) if weights else ()
     _refuse_transforms(scheme)
     flat_rows = _has_flat_rows(scheme)
     problems = Problems()
@@ -88,7 +68,7 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
         except WeightmillError as error:
             problems.add(str(error))
     quantized = bool(weights or scheme)
-    for name in [name for name in result if "scale" in name or "zero_point" in name]:
+    for name in [n for n in result if "scale" in n or n.endswith(("_zero_point", *_CACHE_BIASES))]:
         if quantized and _scales_activations(name, tensors, scheme):
             del result[name]
         elif complaint := _stray_scale(name, tensors, quantized):
@@ -98,28 +78,25 @@ def widen(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str,
 
 
 def quantization_holder(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """The config to widen by. Mistral's own layout declares its quantisation in params.json."""
-    params = checkpoint.companions.get(PARAMS)
-    if (
-        params
-        and not quantization(checkpoint.config)
-        and (scheme := quantization(read_json(params)))
-    ):
-        return {**checkpoint.config, CONFIG_KEYS[0]: scheme}
-    return checkpoint.config
+    """The config to widen by. Older tools, and Mistral, declare a quantisation in another file."""
+    config, files = checkpoint.config, checkpoint.companions
+    if quantization(config):
+        return config
+    schemes = [quantization(read_json(files[PARAMS]))] if PARAMS in files else []
+    schemes += [read_json(files[name]) for name in _SCHEME_FILES if name in files]
+    return next(({**config, CONFIG_KEYS[0]: scheme} for scheme in schemes if scheme), config)
 
 
 def has_mxfp4(config: Mapping[str, Any]) -> bool:
-    """gpt-oss holds its experts as `<name>_blocks` and `<name>_scales`, which stay as they are."""
-    is_gpt_oss = config.get("model_type") == "gpt_oss"
-    return is_gpt_oss and quantization(config).get("quant_method") == "mxfp4"
+    """Whether the config says that experts are held as `<name>_blocks` and `<name>_scales`."""
+    return quantization(config).get("quant_method") == "mxfp4"
 
 
 def refuse_mxfp4(config: Mapping[str, Any], target: str) -> None:
     if has_mxfp4(config):
         raise WrongTarget(
-            f"The source's experts are MXFP4, which {target} cannot hold. Use a checkpoint that "
-            "transformers saved after loading it with Mxfp4Config(dequantize=True)."
+            f"The source's experts are MXFP4, which {target} cannot hold. Build output/bf16, "
+            "and use that as the source."
         )
 
 
@@ -147,25 +124,6 @@ def quantization(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {}
 
 
-def _refuse_foreign(
-    tensors: Mapping[str, Tensor], scheme: Mapping[str, Any], has_fp8: bool
-) -> None:
-    method = scheme.get("quant_method")
-    if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
-        method = "bitsandbytes"
-    if method and str(method).lower() not in FP8_METHODS and not has_fp8:
-        spelling = {"gptq": "GPTQ", "awq": "AWQ"}.get(str(method).lower(), method)
-        raise AlreadyQuantized(f"config.json says that the weights are {spelling}.")
-    endings = (*_FOREIGN, ".scales")
-    for name in [name for name in tensors if name.endswith(endings)]:
-        module, _, last = name.rpartition(".")
-        if last in _FOREIGN:
-            raise AlreadyQuantized(f"{name} belongs to {_FOREIGN[last]} weights.")
-        weight = tensors.get(f"{module}.weight")
-        if last == "scales" and weight is not None and weight.dtype == "U32":
-            raise _QuantizedByMlx(f"{weight.name} is already quantised by MLX.")
-
-
 def _refuse_transforms(scheme: Mapping[str, Any]) -> None:
     """Rotations that were folded into the weights on both sides are no concern of ours."""
     groups = _part(scheme, "transform_config", "config_groups")
@@ -178,10 +136,13 @@ def _refuse_transforms(scheme: Mapping[str, Any]) -> None:
     for step in _listed(scheme.get("algo_config")):
         if isinstance(step, Mapping):
             found += [f"algo_config with {key}" for key in _QUARK_ROTATIONS if step.get(key)]
+    if scheme.get("rotation"):  # GPTQModel's
+        found.append("rotation")
     if found:
-        raise AlreadyQuantized(
+        raise WeightmillError(
             f"config.json has a quantization_config whose {found[0]} rotates activations as the "
-            "model runs. The weights are rotated to match, and no output can hold that step."
+            "model runs. The weights are rotated to match, and no output can hold that step. "
+            + SUPPORTED
         )
 
 
@@ -246,6 +207,8 @@ def _widened(
         raise WeightmillError(
             f"{scale.name} is {scale.dtype}. A scale must be a float, F8_E8M0 or U8 exponents."
         )
+    if scale.dtype not in FLOATS and scale.shape in _grids(codes.shape, (MX_BLOCK,)):
+        blocks = (MX_BLOCK,)
     if scale.shape == codes.shape[:-1] and (flat_rows or scale.cols != codes.cols):
         scale = reshape(scale, (*scale.shape, 1))
     elif len(scale.shape) == len(codes.shape) + 2 and scale.shape[-3::2] == (1, 1):
@@ -302,6 +265,8 @@ def _scales_activations(
     name: str, tensors: Mapping[str, Tensor], scheme: Mapping[str, Any]
 ) -> bool:
     """Some architectures have learned vectors with like names, such as `correct_output_scale`."""
+    if name.endswith(_CACHE_BIASES):
+        return True
     if name.endswith(_CACHE_SCALES):
         return tensors[name].size == 1 or bool(scheme.get("kv_cache_scheme"))
     owners = [name.removesuffix(end) for end in _ACTIVATION_SCALES if name.endswith(end)]

@@ -7,7 +7,6 @@ from pathlib import Path
 from weightmill.errors import Problems, WeightmillError
 from weightmill.sources.checkpoints.files import is_unicode, read_json
 from weightmill.sources.checkpoints.names import is_inside
-from weightmill.sources.checkpoints.shard import has_wrappers, unwrapped
 from weightmill.tensors.recipes.tensor import Tensor
 
 MAX_NAME_BYTES = 255
@@ -33,8 +32,6 @@ def read_index(path: Path) -> dict[str, str]:
                     f"{shard[:MAX_NAME_BYTES]!r}. An index may name only files in its own folder."
                 )
     problems.raise_if_any()
-    if has_wrappers(weight_map):
-        return {unwrapped(name): shard for name, shard in weight_map.items()}
     return weight_map
 
 

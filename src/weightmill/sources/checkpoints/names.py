@@ -27,6 +27,7 @@ _WEIGHTS = tuple(
         r"model\.safetensors",
         r"quant_model_weight(s|_\w+)?\.safetensors",
         r"pytorch_model\.bin",
+        r"pytorch_model_fsdp(_0)?\.bin",
         r"consolidated\.safetensors",
         r".+\.safetensors",
         rf"model{_PICKLE}",
@@ -35,7 +36,9 @@ _WEIGHTS = tuple(
 )
 _NOT_WEIGHTS = re.compile(
     rf"\..*|{_ADAPTER_FILE}|(optimizer|scheduler|scaler|rng_state|training_args).*{_PICKLE}"
-    rf"|(.*tokenizer|ggml-.*|.*\.ncnn|openvino_.*)\.bin"
+    r"|(.*tokenizer|ggml-.*|.*\.ncnn|openvino_.*)\.bin|value_head\.\w+|random_states_\d+\.\w+"
+    # The pieces of a distributed run.
+    r"|.*(zero_pp_rank_|_optim_states|_world_size_\d+_rank_|_fsdp(_\d+)?_rank\d).*"
 )
 _SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
 _VOCABULARY = re.compile(

@@ -18,8 +18,11 @@ from weightmill.sources.checkpoints.folder import list_below, list_folder, read_
 from weightmill.sources.checkpoints.index import assign, read_index
 from weightmill.sources.checkpoints.modules import module_files, read_modules
 from weightmill.sources.checkpoints.reranker import has_reranker_card, is_qwen3
+from weightmill.sources.checkpoints.samples import by_kind
 from weightmill.sources.checkpoints.shard import Headers
 from weightmill.sources.checkpoints.suggestions import similar_path
+from weightmill.sources.checkpoints.ungathered import refuse_fragments, refuse_ranks
+from weightmill.sources.checkpoints.wrappers import Cleaning, cleaning_of
 from weightmill.sources.hub.cache import snapshot
 from weightmill.sources.hub.client import absent, fetch, is_hub_id
 from weightmill.sources.hub.errors import Unreachable
@@ -27,6 +30,7 @@ from weightmill.sources.hub.headers import read_hub_shards
 from weightmill.sources.hub.listing import resolve
 from weightmill.sources.hub.pins import pin_path
 from weightmill.sources.hub.records import disproofs, doubt
+from weightmill.tensors.recipes.tensor import Tensor
 
 Wanted = Callable[[Mapping[str, Any], Sequence[str]], Collection[str]]
 
@@ -43,19 +47,33 @@ class _Place:
     read_headers: Callable[[Collection[str], Problems], Headers]
 
 
+@dataclass(frozen=True)
+class _Request:
+    wanted: Wanted | None
+    as_base: bool
+    with_weights: bool
+
+
 def open_checkpoint(
-    source: str, *, revision: str, pins: Path, wanted: Wanted | None = None, as_base: bool = False
+    source: str,
+    *,
+    revision: str,
+    pins: Path,
+    wanted: Wanted | None = None,
+    as_base: bool = False,
+    with_weights: bool = True,
 ) -> Checkpoint:
     """Read the small files and the headers of an absolute path or a hub id.
 
     `wanted` picks tensors, given the config and all names. Only the shards that hold them are
     opened, and the others may be absent. Where there are both a model and an adapter, `as_base`
-    opens the model.
+    opens the model. Without `with_weights`, only the small files are read.
     """
+    request = _Request(wanted, as_base, with_weights)
     with _collector_paused():
         if is_hub_id(source):
-            return _with_deciding_card(_open_hub(source, revision, pins, wanted, as_base))
-        return _with_deciding_card(_open_local(source, wanted, as_base))
+            return _with_deciding_card(_open_hub(source, revision, pins, request))
+        return _with_deciding_card(_open_local(source, request))
 
 
 def with_file(checkpoint: Checkpoint, name: str) -> Checkpoint:
@@ -83,9 +101,7 @@ def _with_deciding_card(checkpoint: Checkpoint) -> Checkpoint:
     return replace(carded, companions=companions)
 
 
-def _open_hub(
-    repo: str, revision: str, pins: Path, wanted: Wanted | None, as_base: bool
-) -> Checkpoint:
+def _open_hub(repo: str, revision: str, pins: Path, request: _Request) -> Checkpoint:
     pin = resolve(repo, revision, pins)
     origin = HubOrigin(repo, pin.commit)
     place = _Place(
@@ -102,7 +118,7 @@ def _open_hub(
             f"in {place.folder} are used. The next run asks again."
         )
     try:
-        checkpoint = _read(place, _find_weights(place, as_base), wanted)
+        checkpoint = _read(place, _find_weights(place, request), request)
     except WeightmillError:
         doubt(origin, absent(origin, pin.files))
         raise
@@ -113,7 +129,7 @@ def _open_hub(
     )
 
 
-def _open_local(source: str, wanted: Wanted | None, as_base: bool) -> Checkpoint:
+def _open_local(source: str, request: _Request) -> Checkpoint:
     path = Path(source)
     if not os.path.exists(path):
         raise WeightmillError(f"There is no folder or file {source}.{similar_path(path)}")
@@ -124,10 +140,10 @@ def _open_local(source: str, wanted: Wanted | None, as_base: bool) -> Checkpoint
     below, headers = partial(list_below, folder), partial(read_shards, folder)
     place = _Place(source, folder, list_folder(folder), below, lambda _: None, headers)
     if folder != path:
-        weights: str | None = _named_weights(path)
+        weights = _named_weights(path) if request.with_weights else None
     else:
-        weights = None if known.SPLIT_META in place.names else _find_weights(place, as_base)
-    checkpoint = _read(place, weights, wanted)
+        weights = None if known.SPLIT_META in place.names else _find_weights(place, request)
+    checkpoint = _read(place, weights, request)
     looked_at = [*checkpoint.companions.values(), *(folder / name for name in checkpoint.shards)]
     folders = sorted({folder, *(path.parent for path in looked_at)})
     return replace(checkpoint, watched=(*folders, *looked_at))
@@ -153,9 +169,11 @@ def _starts_with(path: Path, magic: bytes) -> bool:
     return False
 
 
-def _find_weights(place: _Place, as_base: bool) -> str:
+def _find_weights(place: _Place, request: _Request) -> str | None:
     names, adapter = place.names, known.adapter_weights(place.names)
-    if adapter and not as_base:
+    if not request.with_weights:
+        return None
+    if adapter and not request.as_base:
         return adapter
     weights = _declared_weights(place) or known.model_weights(names, place.label)
     if weights is None and adapter:
@@ -164,6 +182,7 @@ def _find_weights(place: _Place, as_base: bool) -> str:
             "from it, then use that folder as the source."
         )
     if weights is None:
+        refuse_ranks(names, place.label)
         shown = ", ".join(sorted(name for name in names if not name.startswith("."))[:8])
         raise WeightmillError(
             f"{place.label} holds no weights: no model.safetensors, pytorch_model.bin or index of "
@@ -189,11 +208,11 @@ def _declared_weights(place: _Place) -> str | None:
     )
 
 
-def _small_files(place: _Place, weights: str | None, problems: Problems) -> set[str]:
+def _small_files(place: _Place, weights: str | None, as_base: bool, problems: Problems) -> set[str]:
     """The names of the files that go with these weights, which are then in the folder."""
     small = {*filter(known.is_companion, place.names), *known.mistral_files(place.names, weights)}
-    if known.adapter_weights(place.names) and not known.is_adapter_file(weights or ""):
-        small.remove(known.ADAPTER_CONFIG)
+    if as_base:
+        small.discard(known.ADAPTER_CONFIG)
     if weights and weights.endswith(known.INDEX_SUFFIX):
         small.add(weights)
     place.fetch(sorted(small))
@@ -205,15 +224,19 @@ def _small_files(place: _Place, weights: str | None, problems: Problems) -> set[
     return small
 
 
-def _read(place: _Place, weights: str | None, wanted: Wanted | None) -> Checkpoint:
+def _read(place: _Place, weights: str | None, request: _Request) -> Checkpoint:
     folder, names, problems = place.folder, place.names, Problems()
-    small = _small_files(place, weights, problems)
+    is_adapter_file = known.is_adapter_file(weights or "")
+    is_passed_over = bool(known.adapter_weights(names)) and not is_adapter_file
+    small = _small_files(place, weights, request.as_base or is_passed_over, problems)
     config: dict[str, Any] = {}
     if known.CONFIG in small:
         with problems.gathering():
             config = read_json(folder / known.CONFIG)
     has_sound_config = not problems.found
 
+    clean = partial(cleaning_of, as_base=request.as_base, may_hold_both=not is_adapter_file)
+    cleaning = None
     index: dict[str, str] = {}
     shards = [weights] if weights else []
     if weights and weights in small:
@@ -225,12 +248,16 @@ def _read(place: _Place, weights: str | None, wanted: Wanted | None) -> Checkpoi
             # transformers leaves the old index behind when it saves one file over shards.
             small.remove(weights)
             index, shards = {}, [single]
-        elif wanted:
-            problems.raise_if_any()
-            shards = sorted({index[name] for name in wanted(config, sorted(index))})
+        else:
+            cleaning = clean(index, config)
+            index = cleaning.renamed(index, weights)
+            if request.wanted:
+                problems.raise_if_any()
+                shards = sorted({index[name] for name in request.wanted(config, sorted(index))})
 
     headers = place.read_headers(shards, problems)
-    held = {shard: header.tensors for shard, header in headers.items()}
+    cleaning = cleaning or clean([n for each in headers.values() for n in each.tensors], config)
+    held = {shard: _plain(each.tensors, cleaning, shard) for shard, each in headers.items()}
     companions = {name: folder / name for name in sorted(small)}
     small_files = Checkpoint(place.label, folder, config, {}, {}, companions, (), listing=names)
     try:
@@ -239,13 +266,24 @@ def _read(place: _Place, weights: str | None, wanted: Wanted | None) -> Checkpoi
         if has_sound_config:
             raise DamagedShards(str(error), problems, small_files) from None
         raise
+    if not is_adapter_file:  # whose reader says more
+        refuse_fragments(tensors, place.label)
+    samples = {name: data for each in headers.values() for name, data in each.samples.items()}
     return replace(
         small_files,
         tensors=tensors,
         shards=contents,
         shard_sizes={shard: header.file_size for shard, header in headers.items()},
-        shadowing=frozenset(shard for shard in held if len(contents[shard]) < len(held[shard])),
+        shadowing=frozenset(s for s, each in headers.items() if contents[s] != tuple(each.tensors)),
+        samples=by_kind(cleaning.renamed(samples, place.label), tensors),
+        left_out=cleaning.left_out,
     )
+
+
+def _plain(saved: Mapping[str, Tensor], cleaning: Cleaning, label: str) -> Mapping[str, Tensor]:
+    if not cleaning.steps:
+        return saved
+    return {name: replace(each, name=name) for name, each in cleaning.renamed(saved, label).items()}
 
 
 @contextmanager

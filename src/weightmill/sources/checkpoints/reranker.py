@@ -9,7 +9,7 @@ from weightmill.sources.checkpoints.names import CARD
 CARD_BYTES = 1 << 16  # the front matter and the title come first
 _NAME = r"qwen3-(vl-)?reranker"
 # A card's title or its base model. The cards of the embedding models mention the rerankers too.
-_IN_CARD = re.compile(rf"(?im)^(# +|base_model:\s*(- +)?(\S*/)?)[\"']?{_NAME}")
+_IN_CARD = re.compile(rf"(?im)^[^ -~\n]*(# +|base_model:\s*(- +)?(\S*/)?)[\"']?{_NAME}".encode())
 
 
 def is_qwen3(checkpoint: Checkpoint) -> bool:
@@ -20,7 +20,7 @@ def has_reranker_card(checkpoint: Checkpoint) -> bool:
     if CARD not in checkpoint.companions:
         return False
     with reading(checkpoint.companions[CARD]) as (file, _):
-        return _IN_CARD.search(file.read(CARD_BYTES).decode("utf-8-sig", "replace")) is not None
+        return _IN_CARD.search(file.read(CARD_BYTES)) is not None
 
 
 def is_qwen3_reranker(checkpoint: Checkpoint) -> bool:

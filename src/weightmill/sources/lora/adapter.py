@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from weightmill import losses
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
@@ -24,7 +26,14 @@ from weightmill.sources.checkpoints.names import (
 from weightmill.sources.hub.client import download
 from weightmill.sources.lora.config import LoraConfig, read_lora_config
 from weightmill.sources.lora.ends import TIE_KEYS, Ends, doubtful_twins, find_ends
-from weightmill.sources.lora.experts import is_stacked, is_switched, merge_stacked, merge_switched
+from weightmill.sources.lora.experts import (
+    is_listed,
+    is_stacked,
+    is_switched,
+    merge_listed,
+    merge_stacked,
+    merge_switched,
+)
 from weightmill.sources.lora.heads import task_config, task_head, with_task_head
 from weightmill.sources.lora.names import BaseNames
 from weightmill.sources.lora.tensors import Factors, Tokens, sort_tensors
@@ -63,16 +72,23 @@ def adapted(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     return replace(base, config=config, companions=_companions(base, adapter))
 
 
-def warn_of_unsaved_rows(merged: Checkpoint, base: Checkpoint) -> None:
-    """For a target that copies the tokenizer unread. The others refuse such tokens."""
+def refuse_unsaved_rows(merged: Checkpoint, base: Checkpoint) -> None:
+    """For a target that copies the tokenizer unread. The others refuse such tokens themselves."""
     ours, theirs = (each.companions.get("tokenizer.json") for each in (merged, base))
     rows = text_config(merged.config).get("vocab_size")
-    if (
-        ours != theirs
-        and type(rows) is int
-        and _last_added(ours) > max(rows - 1, _last_added(theirs))
-    ):
-        warn(f"{ours} adds tokens beyond the {rows} rows of the embedding. {_SAVE_ROWS}")
+    if ours == theirs or type(rows) is not int:
+        return
+    options = merged.companions.get("tokenizer_config.json")
+    padding = read_json(options).get("pad_token") if options else None
+    padding = padding.get("content") if isinstance(padding, dict) else padding
+    if _last_added(ours, padding) > max(rows - 1, _last_added(theirs, None)):
+        losses.refuse(
+            "tokenization",
+            f"{ours} adds tokens beyond the {rows} rows of the embedding. {_SAVE_ROWS}",
+        )
+
+
+warn_of_unsaved_rows = refuse_unsaved_rows
 
 
 def merge(
@@ -118,7 +134,9 @@ def merge(
         with problems.gathering():
             merged[name] = _with_tokens(merged[name], trained)
 
-    for factors in parts.factors:
+    with problems.gathering():
+        merged |= merge_listed(merged, names, list(filter(is_listed, parts.factors)), lora)
+    for factors in filterfalse(is_listed, parts.factors):
         with problems.gathering():
             if is_stacked(factors):
                 merged |= merge_stacked(merged, names, factors, parts.factors, lora, config)
@@ -183,9 +201,11 @@ def _companions(base: Checkpoint, adapter: Checkpoint) -> dict[str, Path]:
     return dict(sorted(files.items()))
 
 
-def _last_added(tokenizer: Path | None) -> int:
+def _last_added(tokenizer: Path | None, padding: object) -> int:
+    """A token that only pads needs no row."""
     added = read_json(tokenizer).get("added_tokens") if tokenizer else None
-    ids = [t.get("id") for t in added if isinstance(t, dict)] if isinstance(added, list) else []
+    tokens = [t for t in added if isinstance(t, dict)] if isinstance(added, list) else []
+    ids = [token.get("id") for token in tokens if token.get("content") != padding]
     return max((number for number in ids if type(number) is int), default=-1)
 
 

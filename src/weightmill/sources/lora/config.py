@@ -12,6 +12,7 @@ from weightmill.errors import Problems, WeightmillError
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.names import ADAPTER_CONFIG
+from weightmill.sources.checkpoints.wrappers import unwrapped
 from weightmill.sources.lora import mlx
 from weightmill.sources.lora.names import EMBEDDINGS, ENCODER_EMBEDDINGS, bare
 
@@ -176,7 +177,7 @@ def _first_match(patterns: Mapping[str, float], module: str, default: float) -> 
 @cache  # EVA writes a pattern for each module, which is more than re keeps
 def _compiled(pattern: str) -> re.Pattern[str]:
     """A pattern names whole components at the end of a module's path."""
-    return re.compile(rf"(.*\.)?({pattern})$")
+    return re.compile(rf"(.*\.)?({unwrapped(pattern)})$")
 
 
 def _is_rank(value: Any) -> bool:

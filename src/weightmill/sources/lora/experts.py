@@ -12,6 +12,7 @@ import numpy as np
 
 from weightmill.dtypes import FLOATS, NUMPY
 from weightmill.errors import WeightmillError
+from weightmill.sources.checkpoints.layouts import LISTED
 from weightmill.sources.lora.config import LoraConfig
 from weightmill.sources.lora.names import BaseNames
 from weightmill.sources.lora.tensors import Factors
@@ -53,6 +54,10 @@ class _Experts:
 
 def is_stacked(factors: Factors) -> bool:
     return factors.module.endswith(".experts")
+
+
+def is_listed(factors: Factors) -> bool:
+    return LISTED.fullmatch(factors.module) is not None
 
 
 def is_switched(factors: Factors) -> bool:
@@ -98,8 +103,6 @@ def merge_switched(
     parameter = "down_proj" if projection == "down_proj" else "gate_up_proj"
     experts = _layer(tensors, names, f"{block}.experts").get(parameter)
     is_half = parameter == "gate_up_proj"
-    if stacked := names.find(f"{factors.module}.weight"):  # a base that MLX saved
-        experts, is_half = _alike(stacked, _unstacked(tensors[stacked])), False
     a, b, rank = factors.a, factors.b, lora.rank
     count, height = b.shape[:2]
     if (
@@ -117,6 +120,27 @@ def merge_switched(
             left = concatenate([left, nothing] if projection == "gate_proj" else [nothing, left])
         products.append((left, slice_rows(a, e * rank, (e + 1) * rank)))
     return experts.plus(products, lora.scale_of(factors.module))
+
+
+def merge_listed(
+    tensors: Mapping[str, Tensor], names: BaseNames, listed: Sequence[Factors], lora: LoraConfig
+) -> dict[str, Tensor]:
+    """Factors of one Linear for each expert, into stacks that are stored (in, out)."""
+    stacks: dict[str, list[Tensor]] = {}
+    for factors in listed:
+        module, _, number = factors.module.rpartition("s.")
+        name, expert = names.find(module), int(number)
+        if name is not None and name not in stacks:
+            stacks[name] = [each[0] for each in _unstacked(tensors[name])]
+        experts, rank = stacks.get(name or "", []), lora.rank_of(factors.module)
+        a, b = factors.a, factors.b
+        if expert >= len(experts) or factors.bias is not None:
+            raise _misfit(factors, lora)
+        if (a.shape, b.shape) != ((rank, experts[expert].rows), (experts[expert].cols, rank)):
+            raise _misfit(factors, lora)
+        scale = lora.scale_of(factors.module)
+        experts[expert] = low_rank(experts[expert], transpose(a), transpose(b), scale)
+    return {name: replace(stack(experts), name=name) for name, experts in stacks.items()}
 
 
 def _is_flipped(factors: Factors, experts: _Experts) -> bool | None:
@@ -157,11 +181,6 @@ def _misfit(factors: Factors, lora: LoraConfig) -> WeightmillError:
 
 
 def _layer(tensors: Mapping[str, Tensor], names: BaseNames, module: str) -> dict[str, _Experts]:
-    if packed := names.find(f"{module}.down_proj_blocks"):
-        raise WeightmillError(
-            f"The adapter changes experts that the source holds as MXFP4, such as {packed}. Use a "
-            "source that transformers saved after loading it with Mxfp4Config(dequantize=True)."
-        )
     layer = {name: _alike(*_stored(tensors, names, module, name)) for name in _PARAMETERS}
     return {name: experts for name, experts in layer.items() if experts}
 

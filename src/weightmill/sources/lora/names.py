@@ -17,6 +17,7 @@ _WRAPPERS = re.compile(
 _RENAMED = (
     (".block_sparse_moe.", ".mlp."),
     (".router.layer.", ".router."),
+    (".router.linear.", ".router."),
     (".vision_model.", "."),
     ("embed_out.", "lm_head."),
     ("LayerNorm.gamma", "LayerNorm.weight"),

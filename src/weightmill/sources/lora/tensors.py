@@ -6,21 +6,23 @@ from dataclasses import dataclass
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.ungathered import GATHER
 from weightmill.sources.lora.config import LoraConfig
 from weightmill.sources.lora.mlx import as_peft_factors
 from weightmill.sources.lora.names import EMBEDDINGS, bare
 from weightmill.tensors.recipes.tensor import Tensor
 
 _FACTOR = re.compile(
-    r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[ABab])(\.default)?"
+    r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[ABab])"
     r"(\.weight|(?P<bias>\.bias))?"
 )
-_TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(\.default)?")
+_TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta")
 # What PEFT keeps of a module as it was before training.
 _FROZEN = (".original_module.", ".trainable_tokens_original")
-_PEFT_LAYERS = re.compile(
-    r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)|\.base_layer$"
-)
+_PEFT_LAYERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save)(?=\.)|\.base_layer$")
+# PEFT's own wrapper, perhaps twice, and whatever module held it.
+_PEFT_MODEL = re.compile(r"^(.*\.)?base_model\.model\.")
+_PACKED = re.compile(r"(.+\.)(weight\.absmax|SCB|qweight)")
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,19 @@ class AdapterTensors:
 def sort_tensors(adapter: Checkpoint, lora: LoraConfig) -> AdapterTensors:
     problems, saved, tokens = Problems(), {}, {}
     groups: dict[tuple[str, bool], dict[str, Tensor]] = {}
+    # A whole state dict has the quantised modules too, which training cannot have changed.
+    packed = tuple(found[1] for found in map(_PACKED.fullmatch, adapter.tensors) if found)
     for full_name, tensor in adapter.tensors.items():
-        name = full_name.removeprefix("base_model.model.")
+        if full_name.startswith(packed) and ".lora_" not in full_name:
+            continue
+        name = _PEFT_MODEL.sub("", full_name)
         match = _FACTOR.fullmatch(name)
         if match and match["factor"].islower() != lora.from_mlx:
             match = None
         if match and not tensor.size:
             problems.add(
                 f"{adapter.label} holds empty factors, as a save under DeepSpeed ZeRO-3 or FSDP "
-                "leaves them. Gather the parameters, and save it again."
+                f"leaves them. {GATHER}"
             )
         elif match and tensor.dtype in FLOATS and not (match["bias"] and match["factor"] == "A"):
             group = groups.setdefault((match["module"], bool(match["embedding"])), {})
