@@ -14,6 +14,7 @@ from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards,
 from weightmill.sources.checkpoints.names import ADAPTER_CONFIG, adapter_weights
 from weightmill.sources.checkpoints.open import open_checkpoint, with_file
 from weightmill.sources.checkpoints.packings.fp4 import with_blocks_widened
+from weightmill.sources.checkpoints.packings.unpack import CODES
 from weightmill.sources.checkpoints.plain import plain_weights
 from weightmill.sources.hub.records import doubt
 from weightmill.sources.lora.adapter import adapted, merge
@@ -116,6 +117,12 @@ class Sources:
             merged = merge(tensors, self.opened["source"].config, self.adapter)
         self._adapted.update(each for name, each in merged.items() if each is not tensors.get(name))
         return merged
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the source that was opened may hold packed weights. It reads nothing."""
+        source = self.opened.get("source")
+        return source is not None and any(each.dtype in CODES for each in source.tensors.values())
 
     def float_weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """`weights` leaves MXFP4 experts as their blocks, which some formats hold. This doesn't."""

@@ -29,7 +29,7 @@ _UNREAD = {
     ".weight_zero_point": "asymmetrically quantised floats",
 }
 _ORPHANS = (".qzeros", ".weight_shape", "_proj.biases")
-_NOT_CODES = FLOATS | FP8 | {"I64", "BOOL", "C64"}
+CODES = frozenset({"I8", "U8", "I16", "U16", "I32", "U32"})  # the types that may hold codes
 
 
 def unpack(
@@ -37,7 +37,7 @@ def unpack(
 ) -> dict[str, Tensor]:
     """The tensors with each packed weight as a `Coded`, and without its parts. FP8 stays."""
     scheme = quantization(config)
-    narrow = [name for name, tensor in tensors.items() if tensor.dtype not in _NOT_CODES]
+    narrow = [name for name, tensor in tensors.items() if tensor.dtype in CODES]
     _refuse_method(scheme, tensors, narrow)
     parts, problems, result = Parts(tensors, config, scheme, samples), Problems(), dict(tensors)
     weights = {}
