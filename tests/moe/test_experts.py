@@ -166,8 +166,6 @@ def test_an_mlx_checkpoint_passes_through(tmp_path, clean, capfd):
     output = build(tmp_path, "experts", source=source, expert_layouts=ALL, expert_bits=8)
     assert files_of(output) == files_of(clean)
     assert "already quantised to 4 bits" in capfd.readouterr().err
-    with pytest.raises(WeightmillError, match="already quantised by MLX"):
-        build(tmp_path, "bf16", source=source)
 
 
 def test_scales_of_another_type_pass_through_only_if_accepted(tmp_path):
@@ -181,13 +179,9 @@ def test_scales_of_another_type_pass_through_only_if_accepted(tmp_path):
     assert index["tensors"]["scales"]["dtype"] == "F16"
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"bits": (4, 4, 8)}, "bits 8 against 4"), ({"mode": "mxfp4"}, "MLX's affine quantisation")],
-)
-def test_mlx_checkpoints_that_the_runtime_cannot_read(tmp_path, options, message):
-    with pytest.raises(WeightmillError, match=message):
-        build(tmp_path, "experts", source=mlx_checkpoint(tmp_path / "mlx", **options))
+def test_an_mlx_checkpoint_that_the_runtime_cannot_read(tmp_path):
+    with pytest.raises(WeightmillError, match="bits 8 against 4"):
+        build(tmp_path, "experts", source=mlx_checkpoint(tmp_path / "mlx", bits=(4, 4, 8)))
 
 
 def test_per_expert_files_are_a_source(tmp_path, clean):

@@ -1,4 +1,4 @@
-"""output/bf16: the checkpoint itself, with FP8 widened to BF16."""
+"""output/bf16: the checkpoint itself, with FP8 and packed weights widened."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +10,10 @@ from weightmill.layout import Batch, Folder, nbytes
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
-from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, refuse_mxfp4
+from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
 from weightmill.sources.checkpoints.names import CONFIG, PARAMS, WEIGHTS_KEY
-from weightmill.sources.lora.adapter import warn_of_unsaved_rows
+from weightmill.sources.lora.adapter import refuse_unsaved_rows
 from weightmill.tensors.recipes.tensor import Tensor
 
 # A runtime that finds one of these takes the weights to be quantised.
@@ -24,26 +24,25 @@ QUANTISATION_FILES = (
     "quantize_config.json",
 )
 # The output's weights have the usual names, whatever the source's were called.
-DROPPED_KEYS = (*CONFIG_KEYS, WEIGHTS_KEY)
+DROPPED_KEYS = (*CONFIG_KEYS, "quantization", WEIGHTS_KEY)
 
 
 def describe(sources: Sources, settings: Settings) -> Folder:
     checkpoint = sources.source
     shards.require_tensors(checkpoint, "output/bf16")
-    refuse_mxfp4(checkpoint.config, "output/bf16")
     warn_of_absent_mtp(checkpoint.config, mtp_prefixes(checkpoint.config, checkpoint.tensors))
-    weights = sources.weights(checkpoint)
-    warn_of_unsaved_rows(checkpoint, sources.opened["source"])
-    folder = layout(checkpoint, weights)
+    weights = sources.float_weights(checkpoint)
+    refuse_unsaved_rows(checkpoint, sources.opened["source"])
+    folder = layout(checkpoint, weights, sources.unadapted(weights))
     return Folder(folder.batches, publishable(sources, folder.small_files))
 
 
-def layout(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> Folder:
+def layout(
+    checkpoint: Checkpoint, weights: Mapping[str, Tensor], unadapted: Mapping[str, Tensor]
+) -> Folder:
     batches, weight_map, total_size = [], {}, 0
-    for shard, names in _placement(checkpoint, weights).items():
-        members = [
-            shards.member(name, weights[name], checkpoint.tensors.get(name)) for name in names
-        ]
+    for shard, names in shards.placement(checkpoint, weights).items():
+        members = [shards.member(name, weights[name], unadapted.get(name)) for name in names]
         batches.append(
             Batch(shard, {shard: safetensors.layout(members, safetensors.TORCH_METADATA)})
         )
@@ -61,19 +60,6 @@ def layout(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> Folder:
             files[PARAMS] = shards.json_file(plain)
     files[shards.INDEX] = shards.index(checkpoint, weight_map, total_size)
     return Folder(batches, files)
-
-
-def _placement(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
-    """The tensors of each output shard. One that held only scales stays, empty."""
-    if shards.index_name(checkpoint) is None:
-        return {shards.SINGLE: list(weights)}
-    placement = {
-        renamed: [name for name in checkpoint.shards[shard] if name in weights]
-        for shard, renamed in sorted(shards.shard_names(checkpoint).items())
-    }
-    # An adapter can bring a tensor that the checkpoint lacks.
-    placement[max(placement)] += [name for name in weights if name not in checkpoint.tensors]
-    return placement
 
 
 def _unquantized_params(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,24 +38,27 @@ def select(sources: Sources, settings: Settings) -> dict[int, Layer]:
     """The selected projections of the selected layers, in order."""
     checkpoint, names = _open(sources, settings)
     chosen = {name: checkpoint.tensors[name] for held in names.values() for name in held}
-    if any(tensor.dtype == "U32" for tensor in chosen.values()):
-        if sources.adapter is not None:
-            raise WeightmillError(
-                f"The experts of {checkpoint.label} are already quantised, so adapter= cannot be "
-                "merged into them. Use the checkpoint that they were quantised from."
-            )
-        weights = chosen
-    elif sources.adapter is not None:
+    if sources.adapter is not None:
         weights = sources.weights(checkpoint)
+    elif any(name.endswith(".biases") for name in chosen):  # MLX's affine codes pass through
+        weights = chosen
     else:
         # Other weights in the same shards may have their scales in shards that are absent.
         weights = sources.weights(replace(checkpoint, tensors=chosen))
+    # Unpacking, and leaving MLX's layout, gives weights new names.
+    mtp = mtp_prefixes(checkpoint.config, weights) if sources.adapter else ()
+    named = tuple(prefix for prefix in mtp if "mtp" in prefix)
+    renamed = names_by_layer(
+        name for name in weights if name not in checkpoint.tensors and not name.startswith(named)
+    )
 
     problems = Problems()
     layers = {}
     for number, held in names.items():
         with problems.gathering():
-            tensors = {name: weights[name] for name in held if name in weights}
+            tensors = {
+                name: weights[name] for name in (*held, *renamed.get(number, ())) if name in weights
+            }
             if not tensors:
                 raise WeightmillError(f"{held[0]} has no weight beside it. Get a complete copy.")
             layer = read_layer(tensors, checkpoint.tensors, checkpoint.config)
