@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf import GGUFWriter, Keys
 
-from weightmill.errors import Problems, WrongTarget, warn
+from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.formats.gguf.model import GgufModel, Placed
 from weightmill.formats.gguf.naming import named
 from weightmill.formats.gguf.write import layout
@@ -16,13 +16,15 @@ from weightmill.models.gguf.draft import Draft
 from weightmill.models.reading.family import Family
 from weightmill.models.reading.fields import Fields
 from weightmill.models.reading.keys import note_unread
-from weightmill.models.reading.registry import family_of
 from weightmill.models.reading.weights import Weights
-from weightmill.models.reading.wrapper import TEXT_PREFIXES
-from weightmill.models.vision import siglip
+from weightmill.models.vision.projectors import PROJECTORS
+from weightmill.models.vision.tower import CHANNELS, Projector, Source
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.tokenizers.load import read_vocabulary
+from weightmill.sources.tokenizers.vocabulary import Vocabulary
+from weightmill.tensors.recipes.tensor import Tensor
 
 KIND = "mmproj"
 
@@ -44,59 +46,78 @@ def projector_model(sources: Sources, settings: Settings) -> GgufModel:
     return GgufModel(file.writer.arch, fields, {}, tensors, kind=KIND)
 
 
+def has_projector(source: Checkpoint) -> bool:
+    """A fine-tune of the text model may keep the whole config, and none of the towers."""
+    projector = PROJECTORS.get(str(source.config.get("model_type")))
+    return projector is not None and any(_is_in(projector, name) for name in source.tensors)
+
+
 def drafted_projector(sources: Sources) -> Draft:
     source, problems = sources.source, Problems()
-    projector = siglip.PROJECTORS.get(str(source.config.get("model_type")))
-    if projector is None:
+    if not has_projector(source):
+        titles = ", ".join(sorted({projector.title for projector in PROJECTORS.values()}))
         raise WrongTarget(
-            f"{source.label} is neither a SmolVLM nor a Gemma 3 model with a vision tower, the two "
-            "that mmproj.gguf is built for."
+            f"{source.label} has no vision tower of a kind that mmproj.gguf is built for: {titles}."
         )
-    where = f"config.json of {source.label}"
-    config = Fields(source.config, where, problems)
-    values = config.section("vision_config").values
-    vision = Fields(values, f"{where}, vision_config", problems, projector.defaults)
-    tower = siglip.read_tower(vision)
-    text_family, text, _ = family_of(source)
-    width = Fields(text, where, problems, text_family.defaults).size("hidden_size")
-    images = Fields(_image_processor(source), f"The image processor of {source.label}", problems)
+    projector, weights = PROJECTORS[source.config["model_type"]], sources.weights(source)
+    read = _source(source, weights, projector, problems)
     problems.raise_if_any()
 
-    tensors = {
-        name: tensor
-        for name, tensor in sources.weights(source).items()
-        if not name.startswith((*TEXT_PREFIXES, "lm_head."))
-    }
-    family = Family(projector.title, siglip.read_tower, {}, ignored=("position_ids",))
-    prefixes = [outer + prefix for prefix in siglip.PREFIXES for outer in ("", "model.")]
-    saved = Weights(family, source, tensors, prefixes)
-    file = Draft(GGUFWriter(None, "clip"), saved, "generate", None)
-    file.writer.add_vision_projection_dim(width)
-    _add_normalisation(file, images)
-    siglip.place_tower(file, tower)
-    projector.place(file, tower, config, images, width)
-    saved.account(problems)
+    tensors = {name: tensor for name, tensor in weights.items() if _is_in(projector, name)}
+    family = Family(projector.title, None, {}, ignored=("position_ids", "inv_freq"))
+    prefixes = [outer + prefix for prefix in projector.prefixes for outer in ("", "model.")]
+    file = Draft(
+        GGUFWriter(None, "clip"), Weights(family, source, tensors, prefixes), "generate", None
+    )
+    file.writer.add_vision_projection_dim(read.width)
+    _add_normalisation(file, read.images)
+    projector.place(file, read)
+    problems.raise_if_any()  # The tensors' shapes follow from values that may be stood in for.
+    file.saved.account(problems)
     problems.raise_if_any()
-    note_unread(vision, siglip.HARMLESS)
-    for warning in (*vision.warnings, *images.warnings):
-        warn(warning)
+    note_unread(read.vision, projector.harmless)
+    if projector.newer:
+        warn(f"The projector of a {projector.title} model needs a llama.cpp newer than build 9222.")
     return file
 
 
-def _image_processor(source: Checkpoint) -> Mapping[str, Any]:
+def image_processor(source: Checkpoint) -> Mapping[str, Any]:
     """transformers 5 saves it inside the processor's file, and reads that first."""
-    files = source.companions
-    if "processor_config.json" in files:
-        inner = read_json(files["processor_config.json"]).get("image_processor")
-        if isinstance(inner, dict):
-            return inner
-    if "preprocessor_config.json" in files:
-        return read_json(files["preprocessor_config.json"])
-    warn(
-        f"{source.label} has no preprocessor_config.json, so pictures are prepared as the "
-        "published models' are. Save the processor beside the weights if yours differs."
+    inner = _document(source, "processor_config.json").get("image_processor")
+    return inner if isinstance(inner, dict) else _document(source, "preprocessor_config.json")
+
+
+def _document(source: Checkpoint, name: str) -> Mapping[str, Any]:
+    return read_json(source.companions[name]) if name in source.companions else {}
+
+
+def _is_in(projector: Projector, name: str) -> bool:
+    return name.removeprefix("model.").partition(".")[0] in projector.modules
+
+
+def _source(
+    source: Checkpoint, weights: Mapping[str, Tensor], projector: Projector, problems: Problems
+) -> Source:
+    def fields(values: Mapping[str, Any], what: str, defaults: Mapping[str, Any]) -> Fields:
+        return Fields(values, f"{what} of {source.label}", problems, defaults)
+
+    def embedding() -> tuple[Tensor, Vocabulary]:
+        found = [tensor for name, tensor in weights.items() if name.endswith("embed_tokens.weight")]
+        if len(found) != 1 or found[0].shape[1:] != (width,):
+            raise WeightmillError(f"{source.label} has no one embed_tokens of width {width}.")
+        return found[0], read_vocabulary(source, found[0].rows)
+
+    config = fields(source.config, "config.json", {})
+    text = config.section("text_config") if config.given("text_config") else config
+    width = text.size("hidden_size", projector.width)
+    return Source(
+        config=config,
+        vision=fields(config.section("vision_config").values, "vision_config", projector.defaults),
+        processor=fields(_document(source, "processor_config.json"), "The processor", {}),
+        images=fields(image_processor(source), "The image processor", projector.images),
+        width=width,
+        embedding=embedding,
     )
-    return {}
 
 
 def _add_normalisation(file: Draft, images: Fields) -> None:
@@ -104,17 +125,17 @@ def _add_normalisation(file: Draft, images: Fields) -> None:
     gain = 255 * (
         images.number("rescale_factor", 1 / 255) if images.flag("do_rescale", True) else 1
     )
-    mean, std = [0.0] * siglip.CHANNELS, [1.0] * siglip.CHANNELS
-    if images.flag("do_normalize", True):
+    mean, std = [0.0] * CHANNELS, [1.0] * CHANNELS
+    if images.flag("do_normalize", images.defaults.get("do_normalize", True)):
         mean, std = _by_channel(images, "image_mean"), _by_channel(images, "image_std")
     file.writer.add_vision_image_mean([value / gain for value in mean])
     file.writer.add_vision_image_std([value / gain for value in std])
 
 
 def _by_channel(images: Fields, key: str) -> list[float]:
-    given = images.get(key, 0.5)
-    values = given if isinstance(given, list) else [given] * siglip.CHANNELS
-    if len(values) != siglip.CHANNELS:
-        images.refuse(key, f"a number, or one for each of {siglip.CHANNELS} channels")
+    given = images.get(key, images.defaults.get(key, 0.5))
+    values = given if isinstance(given, list) else [given] * CHANNELS
+    if len(values) != CHANNELS:
+        images.refuse(key, f"a number, or one for each of {CHANNELS} channels")
     each = (Fields({key: value}, images.where, images.problems) for value in values)
     return [channel.number(key, zero=key == "image_mean") for channel in each]
