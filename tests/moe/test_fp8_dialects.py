@@ -234,3 +234,19 @@ def test_rotations_that_are_folded_into_the_weights_pass(tmp_path, scheme):
     tensors = {W: codes(), "a.weight_scale": scales(())}
     found = bf16(tmp_path, tensors, {"quantization_config": scheme})
     same(found[W], (codes().float() * scales(())).bfloat16())
+
+
+def test_mxfp8_that_only_its_scales_declare_and_the_caches_leftovers(tmp_path):
+    weight = (torch.arange(128.0).reshape(2, 64) / 16).to(torch.float8_e4m3fn)
+    exponents = torch.tensor([[127, 125], [130, 127]], dtype=torch.uint8)
+    tensors = {W: weight, "a.weight_scale": exponents}
+    tensors |= {f"attn.{name}": torch.ones(1) for name in ("prob_output_scale", "k_proj.k_scale")}
+    tensors |= {
+        "attn.k_proj.k_bias": torch.ones(2, 1, 8),
+        "attn.v_proj.v_bias": torch.ones(2, 1, 8),
+    }
+    scheme = {"quant_method": "modelopt", "quant_algo": "MXFP8"}
+    found = bf16(tmp_path, tensors, {"quantization_config": scheme})
+    scales = (exponents.float() - 127).exp2().repeat_interleave(32, dim=1)
+    assert list(found) == [W]
+    assert torch.equal(found[W], (weight.float() * scales).bfloat16())

@@ -41,7 +41,10 @@ _TEXT_MODELS = {"language_model", "text_model"}
 _TEXT = "model.language_model."
 _TOWERS = r"visual|vision_\w+|audio_tower|multi_modal_projector|embed_vision|embed_audio"
 _MISPLACED = (
-    (re.compile(r"^((?:model\.)?)((?:model|language_model|text_model|transformer)\.)\2+"), r"\1\2"),
+    (
+        re.compile(r"^((?:model\.)??)((?:model|language_model|text_model|transformer)\.)\2+"),
+        r"\1\2",
+    ),
     (re.compile(r"^model\.(?:model\.|language_model\.)*language_model\.(?:model\.)*"), _TEXT),
     (re.compile(rf"^model\.language_model\.(?=(?:{_TOWERS})\.)"), "model."),
     (re.compile(r"^(?:model|transformer)\.(?:language_model\.)?(?=lm_head\.)"), ""),
