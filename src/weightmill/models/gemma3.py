@@ -1,6 +1,12 @@
 """Gemma 3 with its vision tower."""
 
-from weightmill.models.reading.wrapper import nested
+from weightmill.models.reading.wrapper import Nested
 
-TOWERS = ("vision_tower", "multi_modal_projector")
-FAMILY = nested("Gemma 3 model", "gemma3_text", TOWERS, tied=True, projector=True)
+FAMILY = Nested(
+    "Gemma 3 model",
+    "gemma3_text",
+    towers=("vision_tower", "multi_modal_projector"),
+    tied=True,
+    mlx=("gemma3_text",),
+    mlx_vocab_size=262208,
+)

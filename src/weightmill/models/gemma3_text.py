@@ -1,49 +1,71 @@
 """Gemma 3: Gemma 2 with normed queries and keys, and other rotary positions in its windows."""
 
-from dataclasses import replace
-
-from weightmill.models import gemma, gemma2, llama
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.config import mixes_windows
-from weightmill.models.gguf.draft import Draft
-from weightmill.models.reading.family import Family, Names
-from weightmill.models.reading.fields import Fields
-
-DEFAULTS = {
-    **gemma2.DEFAULTS,
-    "vocab_size": 262208,
-    "max_position_embeddings": 131072,
-    "final_logit_softcapping": None,
-    "attn_logit_softcapping": None,  # which transformers does not apply in this family
-    "sliding_window_pattern": 6,
-    "rope_theta": 1e6,
-    "rope_local_base_freq": 1e4,
-}
-
-NAMES: Names = {
-    **gemma2.NAMES,
-    "attn.q_norm": gemma.norm("self_attn.q_norm"),
-    "attn.k_norm": gemma.norm("self_attn.k_norm"),
-}
+from weightmill.models import gemma2
+from weightmill.models.gguf.fields import mixes_windows, period
+from weightmill.models.parts.attention import rope, window_rope, windows
+from weightmill.models.reading.config import Config
+from weightmill.models.reading.family import GELU, Graph, Limits, Port, Values
 
 
-def read_config(fields: Fields) -> DecoderConfig:
-    period = fields.size("sliding_window_pattern")
-    config = gemma2.read_base(fields, period, layer_type="full_attention")
-    window_rope = llama.window_rope(fields, config, "rope_local_base_freq")
-    return replace(config, qk_norm=True, window_rope=window_rope)
+def limits(c: Config) -> Limits:
+    return {
+        "YaRN in some layers only": mixes_windows(c) and c.rope.scaling == "yarn",
+        "rotary scaling in the layers with a window": (
+            mixes_windows(c) and c.window_rope.scaling != "none"
+        ),
+    }
 
 
-def place(config: DecoderConfig, file: Draft) -> None:
-    if mixes_windows(config) and config.rope and config.rope.scaling == "yarn":
-        file.refuse("YaRN in some layers only")
+def mlx_limits(c: Config) -> Limits:
+    is_regular = period(c.sliding_windows) and not all(c.sliding_windows or [0])
+    return {"capped logits": c.logits_cap, "these layer_types": not is_regular}
 
 
-ARCHITECTURE = replace(
-    gemma2.ARCHITECTURE,
-    name="gemma3",
-    head="optional",
-    carries=("post_norms", "logits_cap", *llama.WINDOW_ROPE),
-    attention_scale=lambda config: gemma2.built_in_scale(config, 62),
+def mlx_config(c: Config) -> Values:
+    local = {"rope_local_base_freq": c.window_rope.theta} if c.window_rope else {}
+    return {"sliding_window_pattern": period(c.sliding_windows), **local}
+
+
+FAMILY = gemma2.FAMILY.but(
+    "Gemma 3",
+    defaults={
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "final_logit_softcapping": None,
+        "attn_logit_softcapping": None,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    },
+    config={
+        "qk_norm": True,
+        "attention_cap": 0.0,  # transformers does not apply it in this family
+        "sliding_windows": lambda c: windows(c, lambda n: (n + 1) % c.sliding_window_pattern),
+        "rope": rope(layer_type="full_attention"),
+        "window_rope": window_rope("rope_local_base_freq"),
+    },
+    gguf=Graph(
+        "gemma3",
+        attention_scale=lambda c: gemma2.built_in_scale(c, 62),
+        activations=("gelu_tanh",),
+        windows="periodic",
+        limits=limits,
+    ),
+    mlx=Port(
+        head="saved",
+        activations=GELU,
+        biases=(False,),
+        has_windows=True,
+        limits=mlx_limits,
+        config=mlx_config,
+        assumes={
+            "rope_theta": 1e6,
+            "rope_local_base_freq": 1e4,
+            "sliding_window_pattern": 6,
+            "head_dim": 256,
+            "query_pre_attn_scalar": 256,
+            "rms_norm_eps": 1e-6,
+        },
+    ),
+    view=True,
 )
-FAMILY = Family("Gemma 3", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE, place=place)

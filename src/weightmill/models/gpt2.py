@@ -1,81 +1,92 @@
 """GPT-2: learned positions, layer norms, biases everywhere, and matrices saved (in, out)."""
 
+from functools import partial
+
+from weightmill.models import llama
 from weightmill.models.decoder.anatomy import ATTENTION
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.names import ALL_BIASES, QKV, Architecture
-from weightmill.models.reading.family import ACTIVATIONS, Family, Names, Saved
-from weightmill.models.reading.fields import MOST_LAYERS, Fields
+from weightmill.models.decoder.names import QKV
+from weightmill.models.parts.stack import embedding, head, layers, norm, positions
+from weightmill.models.reading.config import Config, activation, number, size
+from weightmill.models.reading.family import GELU, Family, Graph, Limits, Port, Rows, Values
+from weightmill.models.reading.fields import MOST_LAYERS
+from weightmill.models.reading.rows import Weight
 
-DEFAULTS = {
-    "vocab_size": 50257,
-    "n_positions": 1024,
-    "n_embd": 768,
-    "n_layer": 12,
-    "n_head": 12,
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "scale_attn_weights": True,
-    "tie_word_embeddings": True,
-}
-
-NAMES: Names = {
-    "wte": "wte",
-    "wpe": "wpe",
-    "norm1": "h.{layer}.ln_1",
-    "attn.wq": Saved("h.{layer}.attn.c_attn", 0, 3, transposed=True),
-    "attn.wk": Saved("h.{layer}.attn.c_attn", 1, 3, transposed=True),
-    "attn.wv": Saved("h.{layer}.attn.c_attn", 2, 3, transposed=True),
-    "attn.wo": Saved("h.{layer}.attn.c_proj", transposed=True),
-    "norm2": "h.{layer}.ln_2",
-    "ffn.w1": Saved("h.{layer}.mlp.c_fc", transposed=True),
-    "ffn.w2": Saved("h.{layer}.mlp.c_proj", transposed=True),
-    "norm_final": "ln_f",
-    "lm_head": "lm_head",
-}
+Conv1D = partial(Weight, bias=True, transposed=True)
 
 
-def read_config(fields: Fields) -> DecoderConfig:
-    fields.known("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn")
-    for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
-        if fields.flag(key):
-            fields.unsupported(f"{key} is not supported. Plain GPT-2 attention is.")
-    d_model = fields.size(fields.spelled("hidden_size", "n_embd"))
-    n_head = fields.size(fields.spelled("num_attention_heads", "n_head"))
-    return DecoderConfig(
-        family="gpt2",
-        vocab_size=fields.size("vocab_size"),
-        n_layer=fields.size(fields.spelled("num_hidden_layers", "n_layer"), most=MOST_LAYERS),
-        d_model=d_model,
-        n_head=n_head,
-        n_kv_head=n_head,
-        head_dim=d_model // n_head,
-        d_ff=fields.size("n_inner") if fields.given("n_inner") else 4 * d_model,
-        max_seq_len=fields.size(fields.spelled("max_position_embeddings", "n_positions")),
-        norm="layer",
-        norm_eps=fields.number("layer_norm_epsilon", zero=True),
-        activation=fields.choice("activation_function", ACTIVATIONS),
-        gated=False,
-        tied=fields.flag("tie_word_embeddings"),
-        rope=None,
-        attention_scale=None if fields.flag("scale_attn_weights") else 1.0,
-        biases=(*ATTENTION, "ffn.w1", "ffn.w2"),
-    )
+def layer(c: Config, number: int) -> Rows:
+    yield norm(c, "ln_1")
+    yield Conv1D("attn.c_attn", (3 * c.d_model, c.d_model))
+    yield Conv1D("attn.c_proj", (c.d_model, c.d_model))
+    yield norm(c, "ln_2")
+    yield Conv1D("mlp.c_fc", (c.d_ff, c.d_model))
+    yield Conv1D("mlp.c_proj", (c.d_model, c.d_ff))
 
 
-ARCHITECTURE = Architecture(
-    "gpt2",
-    ALL_BIASES | {"norm1", "norm2", "norm_final"},
-    activation="gelu_tanh",
-    any_head_size=False,
-    fused=(QKV,),
-)
-# The two buffers are the causal mask and its fill value.
+def tensors(c: Config) -> Rows:
+    yield from (embedding(c), positions(c, "wpe"))
+    yield from layers(c, "h")
+    yield from (norm(c, "ln_f"), head(c))
+
+
+def unscaled(c: Config) -> Limits:
+    return {"an attention scale of 1 (scale_attn_weights is false)": c.attention_scale}
+
+
+def mlx_config(c: Config) -> Values:
+    return {
+        "n_embd": c.d_model,
+        "n_head": c.n_head,
+        "n_layer": c.n_layer,
+        "n_positions": c.max_seq_len,
+        "n_ctx": c.fields.get("n_ctx", c.max_seq_len),
+    }
+
+
 FAMILY = Family(
     "GPT-2",
-    read_config,
-    DEFAULTS,
-    NAMES,
-    "transformer.",
-    ("attn.bias", "attn.masked_bias"),
-    architecture=ARCHITECTURE,
+    defaults={
+        "vocab_size": 50257,
+        "n_positions": 1024,
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "scale_attn_weights": True,
+        "tie_word_embeddings": True,
+    },
+    config={
+        **llama.BASE.config,
+        **llama.PLAIN_HEADS,
+        "n_layer": size("num_hidden_layers", "n_layer", most=MOST_LAYERS),
+        "d_model": size("hidden_size", "n_embd"),
+        "n_head": size("num_attention_heads", "n_head"),
+        "d_ff": lambda c: c.fields.size("n_inner") if c.fields.given("n_inner") else 4 * c.d_model,
+        "max_seq_len": size("max_position_embeddings", "n_positions"),
+        "norm": "layer",
+        "norm_eps": number("layer_norm_epsilon", zero=True),
+        "activation": activation("activation_function"),
+        "gated": False,
+        "rope": None,
+        "attention_scale": lambda c: None if c.scale_attn_weights else 1.0,
+        "biases": (*ATTENTION, "ffn.w1", "ffn.w2"),
+    },
+    fixed={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    harmless=("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn"),
+    tensors=tensors,
+    layer=layer,
+    prefix="transformer.",
+    embedding="wte",
+    ignored=("attn.bias", "attn.masked_bias"),  # the causal mask and its fill value
+    gguf=Graph("gpt2", fused=(QKV,), activations=("gelu_tanh",), biases=True, limits=unscaled),
+    mlx=Port(
+        head="never",
+        activations=GELU,
+        limits=lambda c: {**unscaled(c), "an n_inner of its own": c.d_ff != 4 * c.d_model},
+        rope_keys="own",
+        config=mlx_config,
+        unread=("num_key_value_heads", "activation_function", "scale_attn_weights"),
+    ),
+    view=True,
 )

@@ -3,20 +3,26 @@
 from dataclasses import replace
 
 from weightmill.models import llama
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.reading.family import Family
-from weightmill.models.reading.fields import Fields
+from weightmill.models.reading.config import number
+from weightmill.models.reading.family import Port
 
-
-def read_config(fields: Fields) -> DecoderConfig:
-    return replace(
-        llama.read_config(fields),
-        attention_scale=fields.number("attention_multiplier", 1.0),
-        embedding_multiplier=fields.number("embedding_multiplier", 1.0),
-        residual_multiplier=fields.number("residual_multiplier", 1.0),
-        logits_divisor=fields.number("logits_scaling", 1.0),
-    )
-
-
-ARCHITECTURE = replace(llama.ARCHITECTURE, name="granite", multipliers=True)
-FAMILY = Family("Granite", read_config, llama.DEFAULTS, llama.NAMES, architecture=ARCHITECTURE)
+MULTIPLIERS = {
+    "attention_scale": "attention_multiplier",
+    "embedding_multiplier": "embedding_multiplier",
+    "residual_multiplier": "residual_multiplier",
+    "logits_divisor": "logits_scaling",
+}
+NEEDS = {**dict.fromkeys(MULTIPLIERS.values(), 1.0), "attention_bias": False}
+GRAPH = replace(llama.GRAPH, name="granite", multipliers=True)
+PORT = Port(
+    eight_bits=r"self_attn\.o_proj$|mlp\.down_proj$|router\.layer$|^lm_head$",
+    any_head_size=False,
+    needs={**NEEDS, "mlp_bias": False},
+)
+FAMILY = llama.FAMILY.but(
+    "Granite",
+    config={entry: number(key, 1.0) for entry, key in MULTIPLIERS.items()},
+    gguf=GRAPH,
+    mlx=PORT,
+    view=True,
+)

@@ -1,165 +1,151 @@
 """Granite 4: Mamba-2 or attention in each layer, then a shared expert and any routed ones."""
 
 import math
-from dataclasses import dataclass, replace
 
-from weightmill.models import granite, granitemoe, mixtral
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf import blocks
-from weightmill.models.gguf.draft import Draft
-from weightmill.models.gguf.rope import add_rope
-from weightmill.models.gguf.routing import add_experts
-from weightmill.models.reading.family import Family
-from weightmill.models.reading.fields import Fields, shown
-from weightmill.tensors.recipes.arithmetic import negated_exp
-from weightmill.tensors.recipes.views import reshape, split
+from weightmill.models import granite, granitemoe
+from weightmill.models.decoder.model import Experts
+from weightmill.models.gguf import fields as gguf
+from weightmill.models.parts.attention import attention
+from weightmill.models.parts.experts import read_experts
+from weightmill.models.parts.recurrent import Mamba, both_kinds, mamba, mamba_fields
+from weightmill.models.parts.stack import head_first, norm
+from weightmill.models.reading.config import Config, size
+from weightmill.models.reading.family import Graph, Limits, Port, Rows, Values
+from weightmill.models.reading.fields import shown
+from weightmill.models.reading.rows import Weight, unused, within
+from weightmill.tensors.recipes.views import slice_rows
 
-DEFAULTS = {
-    **granitemoe.DEFAULTS,
-    **{"shared_intermediate_size": 1024, "mamba_n_heads": 128, "mamba_n_groups": 1},
-    **{"mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": True},
-    **{"mamba_proj_bias": False, "mamba_d_head": "auto", "time_step_limit": None},
-}
 ATTENTION, MAMBA = ("attention", "full_attention"), ("mamba", "linear_attention")
 UNLIMITED = (None, [0, math.inf], [0, {"__float__": "Infinity"}])
+ROTATES = {"rope": True, "nope": False}
 
 
-@dataclass(frozen=True)
-class Mamba:
-    heads: int
-    groups: int
-    d_state: int
-    d_conv: int
-    conv_bias: bool
+def experts(c: Config) -> Experts | None:
+    if not c.fields.size("num_local_experts", 0, least=0):
+        return None
+    return read_experts(c, c.intermediate_size, d_shared=c.d_shared)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Config(DecoderConfig):
-    attends: tuple[bool, ...]
-    rotates: bool
-    mamba: Mamba | None  # None if all layers attend
+def attends(c: Config) -> tuple[bool, ...]:
+    key = c.fields.spelled("layers_block_type", "layer_types")
+    kinds = c.fields.choices(key, ATTENTION + MAMBA, MAMBA[:1] * c.n_layer)
+    return tuple(kind in ATTENTION for kind in kinds)
 
 
-def read_config(fields: Fields) -> Config:
-    base = granite.read_config(fields)
-    d_shared = fields.size("shared_intermediate_size", least=0)
-    if fields.size("num_local_experts", 0, least=0):
-        base = replace(base, experts=replace(mixtral.read_experts(fields, base), d_shared=d_shared))
-    else:
-        base = replace(base, d_ff=d_shared)
-    key = fields.spelled("layers_block_type", "layer_types")
-    kinds = fields.choices(key, ATTENTION + MAMBA, MAMBA[:1] * base.n_layer)
-    attends = tuple(kind in ATTENTION for kind in kinds)
-    return Config(
-        **vars(base),
-        attends=attends,
-        rotates=fields.choice("position_embedding_type", {"rope": True, "nope": False}, "nope"),
-        mamba=None if all(attends) else _read_mamba(fields, 2 * base.d_model),
-    )
-
-
-def _read_mamba(fields: Fields, inner: int) -> Mamba:
-    sizes = [fields.size(f"mamba_{key}") for key in ("n_heads", "n_groups", "d_state", "d_conv")]
-    mamba = Mamba(sizes[0], sizes[1], sizes[2], sizes[3], fields.flag("mamba_conv_bias"))
+def read_mamba(c: Config) -> Mamba | None:
+    if all(c.attends):
+        return None
+    inner, heads, groups = 2 * c.d_model, c.mamba_n_heads, c.mamba_n_groups
     for key, is_runnable in {
-        "mamba_expand": fields.size("mamba_expand") == 2,
-        "mamba_proj_bias": not fields.flag("mamba_proj_bias"),
-        "mamba_d_state": inner % mamba.d_state == 0,
-        "time_step_limit": fields.get("time_step_limit") in UNLIMITED,
+        "mamba_expand": c.mamba_expand == 2,
+        "mamba_proj_bias": not c.mamba_proj_bias,
+        "mamba_d_state": inner % c.mamba_d_state == 0,
+        "time_step_limit": c.time_step_limit in UNLIMITED,
     }.items():
         if not is_runnable:
-            fields.unsupported(
-                f"llama.cpp cannot run this model's {key}, {shown(fields.get(key))}."
-            )
-    fields.require(
-        inner % mamba.heads == 0 and mamba.heads % mamba.groups == 0,
+            c.fields.unsupported(f"no runtime has this model's {key}, {shown(getattr(c, key))}.")
+    c.fields.require(
+        inner % heads == 0 and heads % groups == 0,
         "mamba_n_heads must divide twice hidden_size, and be a multiple of mamba_n_groups",
     )
-    return mamba
+    d_conv = c.fields.size("mamba_d_conv", least=2)
+    return Mamba(inner, heads, groups, c.mamba_d_state, d_conv, c.mamba_conv_bias)
 
 
-def place(config: Config, file: Draft) -> None:
-    writer, d, experts, mamba = file.writer, config.d_model, config.experts, config.mamba
-    if mamba:
-        blocks.require_both_kinds(file, config.attends)
-    else:
-        writer.arch = "granitemoe" if experts else "granite"
-    blocks.add_header(file, config, attends=config.attends)
-    if config.rotates and config.rope:
-        add_rope(file, config.rope, config.head_dim, factors=config.rope.scaling != "longrope")
-    writer.add_rope_scaling_finetuned(config.rotates)  # Granite's switch for rotary positions
-    writer.add_attention_scale(config.attention_scale or 1.0)
-    writer.add_embedding_scale(config.embedding_multiplier)
-    writer.add_residual_scale(config.residual_multiplier)
-    writer.add_logit_scale(config.logits_divisor)
-    if experts:
-        add_experts(file, experts)
-        writer.add_expert_shared_feed_forward_length(experts.d_shared)
-    if mamba:
-        writer.add_ssm_conv_kernel(mamba.d_conv)
-        writer.add_ssm_state_size(mamba.d_state)
-        writer.add_ssm_group_count(mamba.groups)
-        writer.add_ssm_time_step_rank(mamba.heads)
-        writer.add_ssm_inner_size(2 * d)
-
-    file.ends("embed_tokens", "lm_head", config.vocab_size, d, tied=config.tied)
-    for number, attends in enumerate(config.attends):
-        layer = file.within(f"blk.{number}.", f"layers.{number}.")
-        layer.copy("attn_norm", "input_layernorm", d)
-        if mamba and not attends:
-            _place_mamba(layer.within("ssm_", "mamba."), mamba, d)
-        else:
-            # Without rotation either order does, and GGUF adapters for a hybrid have the saved one.
-            blocks.place_attention(layer, config, adjacent_pairs=config.rotates or not mamba)
-        layer.copy("ffn_norm", "post_attention_layernorm", d)
-        _place_feed_forward(layer, config)
-    file.copy("output_norm", "norm", d)
+def layer(c: Config, number: int) -> Rows:
+    yield norm(c, "input_layernorm")
+    yield from attention(c) if c.attends[number] else within("", "mamba.", mamba(c, c.mamba))
+    yield norm(c, "post_attention_layernorm", "ffn_norm")
+    if c.experts:
+        yield from granitemoe.mixture(c)
+    width, ending = c.d_shared, "_shexp" if c.experts else ""
+    yield unused("shared_mlp.", when=not width)  # transformers saves it, empty
+    if width:
+        both = "shared_mlp.input_linear", (2 * width, c.d_model)
+        yield Weight(*both, f"ffn_gate{ending}", step=lambda t: slice_rows(t, 0, width))
+        yield Weight(*both, f"ffn_up{ending}", step=lambda t: slice_rows(t, width, 2 * width))
+        yield Weight("shared_mlp.output_linear", (c.d_model, width), f"ffn_down{ending}")
 
 
-def _place_mamba(block: Draft, mamba: Mamba, d: int) -> None:
-    inner, heads = 2 * d, mamba.heads
-    channels = inner + 2 * mamba.groups * mamba.d_state
-    block.copy("in", "in_proj", inner + channels + heads, d)
-    blocks.place_convolution(block, "conv1d", "conv1d", channels, mamba.d_conv)
-    if mamba.conv_bias:
-        block.put("conv1d", block.take("conv1d.bias", channels), ending=".bias")
-    else:
-        blocks.place_zero_bias(block, "conv1d", channels)
-    block.put("dt", block.take("dt_bias", heads), ending=".bias")
-    for name, values in (
-        ("a", negated_exp(block.take("A_log", heads))),
-        ("d", block.take("D", heads)),
-    ):
-        block.put(name, reshape(values, (heads, 1)), ending="", f32=True)
-    norm = block.take("norm.weight", inner)
-    block.put("norm", reshape(norm, (mamba.groups, inner // mamba.groups)), f32=True)
-    block.copy("out", "out_proj", d, inner)
+def fields(c: Config) -> Values:
+    return {
+        **gguf.header(c),
+        **gguf.rotary(c),
+        "rope.scaling.finetuned": c.rotates,  # Granite's switch for rotary positions
+        **gguf.multipliers(c),
+        **gguf.experts(c),
+        "expert_shared_feed_forward_length": c.experts and c.d_shared,
+        **(mamba_fields(c.mamba) if c.mamba else {}),
+    }
 
 
-def _place_feed_forward(layer: Draft, config: Config) -> None:
-    d, experts = config.d_model, config.experts
-    width, ending = (experts.d_shared, "_shexp") if experts else (config.d_ff, "")
-    if experts:
-        routers = ("block_sparse_moe.router.layer", "block_sparse_moe.router")
-        layer.copy("ffn_gate_inp", routers, experts.count, d, f32=True)
-        layer.experts("block_sparse_moe", experts.count, experts.d_expert, d)
-    if not width:
-        layer.saved.ignore(f"{layer.saved_prefix}shared_mlp.")  # transformers saves it, empty
-        return
-    gate, up = split(layer.take("shared_mlp.input_linear.weight", 2 * width, d), width, width)
-    layer.put(f"ffn_gate{ending}", gate)
-    layer.put(f"ffn_up{ending}", up)
-    layer.copy(f"ffn_down{ending}", "shared_mlp.output_linear", d, width)
+def limits(c: Config) -> Limits:
+    return both_kinds(c) if c.mamba else {}
 
 
-FAMILY = Family(
+def graph(c: Config) -> Graph:
+    return Graph(
+        "granitehybrid" if c.mamba else "granitemoe" if c.experts else "granite",
+        fields,
+        # Without rotation either order does, and GGUF adapters for a hybrid have the saved one.
+        adjacent_pairs=c.rotates or not c.mamba,
+        biases=True,
+        rope_factors=c.rope.scaling != "longrope",
+        limits=limits,
+    )
+
+
+def mlx_config(c: Config) -> Values:
+    return {
+        "layer_types": ["attention" if each else "mamba" for each in c.attends],
+        "position_embedding_type": "rope" if c.rotates else "nope",
+        **({"mamba_d_head": c.mamba.inner // c.mamba.heads} if c.mamba else {}),
+        **({} if c.experts else {"intermediate_size": c.d_ff}),
+    }
+
+
+FAMILY = granitemoe.FAMILY.but(
     "Granite 4",
-    read_config,
-    DEFAULTS,
-    architecture="granitehybrid",
-    place=place,
+    defaults={
+        "shared_intermediate_size": 1024,
+        "mamba_n_heads": 128,
+        "mamba_n_groups": 1,
+        "mamba_d_state": 256,
+        "mamba_d_conv": 4,
+        "mamba_expand": 2,
+        "mamba_conv_bias": True,
+        "mamba_proj_bias": False,
+        "mamba_d_head": "auto",
+        "time_step_limit": None,
+    },
+    config={
+        "d_shared": size("shared_intermediate_size", least=0),
+        "d_ff": lambda c: c.intermediate_size if c.experts else c.d_shared,
+        "experts": experts,
+        "attends": attends,
+        "rotates": lambda c: c.fields.choice("position_embedding_type", ROTATES, "nope"),
+        "mamba": read_mamba,
+    },
     harmless=(
-        *("mamba_chunk_size", "time_step_min", "time_step_max"),
-        *("init_method", "normalization_function"),
+        "mamba_chunk_size",
+        "time_step_min",
+        "time_step_max",
+        "init_method",
+        "normalization_function",
+    ),
+    tensors=head_first,
+    layer=layer,
+    gguf=graph,
+    mlx=Port(
+        like_gguf={f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+        eight_bits=r"router\.layer$",
+        scalings=(),
+        any_head_size=False,
+        limits=lambda c: {**limits(c), "mamba_n_groups above 1": c.mamba and c.mamba.groups > 1},
+        rope_keys="either",
+        config=mlx_config,
+        assumes={"position_embedding_type": "rope"},
+        needs=granite.NEEDS,
+        unread=("mamba_expand",),
     ),
 )

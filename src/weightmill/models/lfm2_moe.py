@@ -1,65 +1,66 @@
 """LFM2-MoE: LFM2 with experts after the first layers, chosen by a sigmoid and a bias."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from gguf import ExpertGatingFuncType
-
-from weightmill.models import lfm2, mixtral
-from weightmill.models.gguf.blocks import place_zero_bias
-from weightmill.models.gguf.draft import Draft
-from weightmill.models.gguf.routing import add_experts
-from weightmill.models.reading.family import Family
-from weightmill.models.reading.fields import Fields
-
-DEFAULTS = {
-    **lfm2.DEFAULTS,
-    **{"hidden_size": 2048, "intermediate_size": 7168, "block_auto_adjust_ff_dim": False},
-    **{"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792},
-    **{"num_dense_layers": 2, "use_expert_bias": True, "norm_topk_prob": True},
-}
+from weightmill.models import lfm2
+from weightmill.models.gguf.fields import SIGMOID, experts
+from weightmill.models.parts.experts import choice_bias, is_sparse, read_experts, routed, router
+from weightmill.models.reading.config import Config, size
+from weightmill.models.reading.family import Rows, Values
+from weightmill.models.reading.rows import zero_bias
 
 
-@dataclass(frozen=True, kw_only=True)
-class Config(lfm2.Config):
-    expert_bias: bool
+def layer(c: Config, number: int) -> Rows:
+    yield from lfm2.operator(c, number)
+    if not is_sparse(c, number):
+        yield from lfm2.dense(c)
+        return
+    yield router(c, "feed_forward.gate")
+    yield choice_bias(c, "feed_forward.expert_bias", when=c.use_expert_bias)
+    yield zero_bias("exp_probs_b", c.experts.count, when=not c.use_expert_bias)
+    yield from routed(c, "feed_forward")
 
 
-def read_config(fields: Fields) -> Config:
-    base, dense = lfm2.read_config(fields), fields.size("num_dense_layers", least=0)
-    if not fields.flag("norm_topk_prob") or fields.number("routed_scaling_factor", 1.0) != 1:
-        fields.unsupported(
-            "llama.cpp runs LFM2-MoE only with norm_topk_prob and a routed_scaling_factor of 1."
-        )
-    experts = replace(
-        mixtral.read_experts(fields, base),
-        d_expert=fields.size("moe_intermediate_size"),
-        mask=tuple(layer >= dense for layer in range(base.n_layer)),
-    )
-    return Config(
-        **vars(replace(base, experts=experts)), expert_bias=fields.flag("use_expert_bias")
-    )
+def fields(c: Config) -> Values:
+    return {
+        **lfm2.fields(c),
+        **experts(c),
+        "leading_dense_block_count": c.experts.mask.count(False),
+        "expert_gating_func": SIGMOID,
+    }
 
 
-def place(config: Config, file: Draft) -> None:
-    d, experts = config.d_model, config.experts
-    assert experts
-
-    def feed_forward(layer: Draft, base: lfm2.Config, number: int) -> None:
-        if not experts.mask[number]:
-            lfm2.place_dense(layer, base, number)
-            return
-        layer.copy("ffn_gate_inp", "feed_forward.gate", experts.count, d, f32=True)
-        if config.expert_bias:
-            bias = layer.take("feed_forward.expert_bias", experts.count)
-            layer.put("exp_probs_b", bias, ending=".bias")
-        else:
-            place_zero_bias(layer, "exp_probs_b", experts.count)
-        layer.experts("feed_forward", experts.count, experts.d_expert, d)
-
-    lfm2.place(config, file, feed_forward)
-    add_experts(file, experts)
-    file.writer.add_leading_dense_block_count(experts.mask.count(False))
-    file.writer.add_expert_gating_func(ExpertGatingFuncType.SIGMOID)
-
-
-FAMILY = Family("LFM2-MoE", read_config, DEFAULTS, architecture="lfm2moe", place=place)
+FAMILY = lfm2.FAMILY.but(
+    "LFM2-MoE",
+    defaults={
+        "hidden_size": 2048,
+        "intermediate_size": 7168,
+        "block_auto_adjust_ff_dim": False,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1792,
+        "num_dense_layers": 2,
+        "use_expert_bias": True,
+        "norm_topk_prob": True,
+    },
+    config={
+        "dense": size("num_dense_layers", least=0),
+        "experts": lambda c: read_experts(c, c.moe_intermediate_size, dense=c.dense),
+    },
+    fixed={"norm_topk_prob": True, "routed_scaling_factor": 1},
+    layer=layer,
+    gguf=replace(lfm2.GRAPH, name="lfm2moe", fields=fields, dense_layers=True),
+    mlx=replace(
+        lfm2.PORT,
+        renames=((r"\.w1\.", ".gate_proj."), (r"\.w2\.", ".down_proj."), (r"\.w3\.", ".up_proj.")),
+        eight_bits=r"feed_forward\.gate$",
+        uncast="expert_bias",
+        config=lfm2.layer_types,
+        unread=(
+            "rms_norm_eps",
+            "block_auto_adjust_ff_dim",
+            "block_ffn_dim_multiplier",
+            "block_multiple_of",
+        ),
+    ),
+)

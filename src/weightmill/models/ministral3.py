@@ -1,61 +1,67 @@
 """Ministral 3: Mistral whose queries grow with each original context that a text spans."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from weightmill.models import llama, mistral
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.draft import Draft
-from weightmill.models.reading.family import Family
-from weightmill.models.reading.fields import MOST_POSITIONS, Fields
+from weightmill.models.gguf.fields import decoder
+from weightmill.models.parts.attention import ORIGINAL, mlx_scaling
+from weightmill.models.reading.config import Config, scaling
+from weightmill.models.reading.family import Limits, Port, Values
+from weightmill.models.reading.fields import MOST_POSITIONS
 
-DEFAULTS = {
-    **mistral.DEFAULTS,
-    "vocab_size": 131072,
-    "num_hidden_layers": 34,
-    "head_dim": 128,
-    "max_position_embeddings": 262144,
-    "rms_norm_eps": 1e-5,
-    "sliding_window": None,
-    "rope_parameters": {
-        "rope_type": "yarn",
-        "rope_theta": 1e6,
-        "factor": 16.0,
-        "original_max_position_embeddings": 16384,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-        "llama_4_scaling_beta": 0.1,
-    },
+GROWTH = "llama_4_scaling_beta"
+# Queries are multiplied by 1 + growth * log(1 + position // span).
+GROWING = {
+    "growth": lambda c: scaling(c).number(GROWTH, 0, zero=True),
+    "span": lambda c: scaling(c).size(ORIGINAL, c.max_seq_len, most=MOST_POSITIONS),
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Config(DecoderConfig):
-    # Queries are multiplied by 1 + growth * log(1 + position // span). This is (growth, span).
-    query_growth: tuple[float, int] | None = None
+def growth_fields(c: Config) -> Values:
+    both = {"attention.temperature_scale": c.growth, "rope.scaling.original_context_length": c.span}
+    return both if c.growth else {}
 
 
-def read_config(fields: Fields) -> Config:
-    base = mistral.read_config(fields)
-    rope = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
-    rope.known("max_position_embeddings", "type")
-    growth = rope.number("llama_4_scaling_beta", 0, zero=True)
-    span = rope.size("original_max_position_embeddings", base.max_seq_len, most=MOST_POSITIONS)
-    return Config(**vars(base), query_growth=(growth, span) if growth else None)
+def limits(c: Config) -> Limits:
+    """llama.cpp has one field for the span and for YaRN's original context."""
+    differs = c.rope.scaling in ("yarn", "longrope") and c.rope.original_max_seq_len != c.span
+    return {"two different original contexts": c.growth and differs}
 
 
-def place(config: Config, file: Draft) -> None:
-    if config.query_growth:
-        growth, span = config.query_growth
-        file.writer.add_attn_temperature_scale(growth)
-        # llama.cpp has one field for this span and for YaRN's original context.
-        written = file.writer.kv_data[0].get("mistral3.rope.scaling.original_context_length")
-        if written is None:
-            file.writer.add_rope_scaling_orig_ctx_len(span)
-        elif written.value != span:
-            file.refuse("two different original contexts")
+def mlx_config(c: Config) -> Values:
+    section = mlx_scaling(c)
+    span = c.span if c.growth else section.get(ORIGINAL, c.max_seq_len)
+    whole = {"rope_theta": c.rope.theta, GROWTH: c.growth, ORIGINAL: span}
+    return {**mistral.mlx_config(c), "rope_parameters": section | whole}
 
 
-ARCHITECTURE = replace(llama.ARCHITECTURE, name="mistral3", carries=("query_growth",))
-FAMILY = Family(
-    "Ministral 3", read_config, DEFAULTS, llama.NAMES, architecture=ARCHITECTURE, place=place
+FAMILY = mistral.FAMILY.but(
+    "Ministral 3",
+    defaults={
+        "vocab_size": 131072,
+        "num_hidden_layers": 34,
+        "head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 16.0,
+            ORIGINAL: 16384,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            GROWTH: 0.1,
+        },
+    },
+    config=GROWING,
+    harmless=(r"rope_\w+\.max_position_embeddings",),
+    gguf=replace(
+        llama.GRAPH,
+        name="mistral3",
+        fields=lambda c: {**decoder(c), **growth_fields(c)},
+        limits=limits,
+    ),
+    mlx=Port(has_windows=True, rope_keys="own", config=mlx_config),
+    view=lambda c: not c.growth,
 )

@@ -3,24 +3,30 @@
 from dataclasses import replace
 
 from weightmill.models import llama
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.reading.family import Family
-from weightmill.models.reading.fields import Fields
-
-DEFAULTS = {
-    **llama.DEFAULTS,
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "sliding_window": 4096,
-}
+from weightmill.models.parts.attention import layer_types, windows
+from weightmill.models.reading.config import Config
+from weightmill.models.reading.family import Values
 
 
-def read_config(fields: Fields) -> DecoderConfig:
-    config, window = llama.read_base(fields), llama.sliding_window(fields)
+def mlx_config(c: Config) -> Values:
+    """mlx-lm does not load a model that has a window in every layer."""
+    if not all(c.sliding_windows):
+        return {"layer_types": layer_types(c.sliding_windows)}
+    is_listed = c.sliding_windows and c.fields.given("layer_types")
+    return {"layer_types": layer_types([0] * c.n_layer)} if is_listed else {}
+
+
+FAMILY = llama.BASE.but(
+    "Mistral",
+    defaults={
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
     # transformers loads a Mistral config that lists layer_types as Ministral, which honours them.
-    sliding = llama.sliding_layers(fields, [True] * config.n_layer)
-    return replace(config, sliding_windows=tuple(window * slides for slides in sliding))
-
-
-FAMILY = Family("Mistral", read_config, DEFAULTS, llama.NAMES, architecture=llama.ARCHITECTURE)
+    config={"sliding_windows": lambda c: windows(c, lambda _: True)},
+    gguf=llama.GRAPH,
+    mlx=replace(llama.PORT, config=mlx_config),
+    view=True,
+)

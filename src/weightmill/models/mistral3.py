@@ -1,6 +1,11 @@
 """Mistral 3: a Mistral or Ministral 3 text model beside Pixtral's vision tower."""
 
-from weightmill.models.reading.wrapper import nested
+from weightmill.models.reading.wrapper import Nested
 
-TOWERS = ("vision_tower", "multi_modal_projector")
-FAMILY = nested("Mistral 3 model", "mistral", TOWERS, tied=True)
+FAMILY = Nested(
+    "Mistral 3 model",
+    "mistral",
+    towers=("vision_tower", "multi_modal_projector"),
+    tied=True,
+    mlx=("mistral", "llama", "ministral3"),
+)

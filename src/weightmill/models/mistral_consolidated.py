@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from weightmill.errors import Problems, WeightmillError, warn
+from weightmill.errors import Problems, WeightmillError
 from weightmill.models.reading.fields import MOST_LAYERS, MOST_POSITIONS, Fields
-from weightmill.models.reading.wrapper import Tensors, Wrapper
+from weightmill.models.reading.wrapper import Layout, Tensors, in_towers
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.names import PARAMS
@@ -34,7 +34,7 @@ RENAMES = (
     (r"\.feed_forward\.w3\.", ".mlp.up_proj."),
     (r"\.feed_forward\.(gate|experts)\.", r".block_sparse_moe.\1."),
 )
-VISION = ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm.")
+VISION = ("vision_encoder", "vision_language_adapter", "patch_merger", "pre_mm_projector_norm")
 
 
 def config(checkpoint: Checkpoint) -> Mapping[str, Any]:
@@ -62,12 +62,14 @@ def config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     if fields.given("kv_lora_rank"):
         fields.unsupported("latent attention is supported only in transformers' layout.")
     problems.raise_if_any()
-    fields.known("vision_encoder")
-    return dict(fields.unread()) | found  # The family names the unread keys in a warning.
+    fields.known("vision_encoder", "multimodal", "qk_rope_head_dim", "qk_nope_head_dim")
+    return dict(fields.unread()) | found  # The unread keys are refused with the family's.
 
 
 def _rope(fields: Fields) -> dict[str, Any]:
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": fields.number("rope_theta", 1e4)}
+    # Only the first two models name no theta: Mistral 7B, which has a window, and Mixtral.
+    theta = fields.number("rope_theta", 1e6 if fields.given("moe") else 1e4)
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": theta}
     original = "original_max_position_embeddings"
     if fields.given("yarn"):
         yarn = fields.section("yarn")
@@ -103,18 +105,11 @@ def _windows(fields: Fields, layers: int) -> dict[str, Any]:
 
 
 def tensors(checkpoint: Checkpoint, found: Tensors) -> Tensors:
-    if any(name.startswith(VISION) for name in found):
-        warn(f"The output is the text model of {checkpoint.label}. It reads only text.")
-    params = read_json(checkpoint.companions[PARAMS])
-    if params.get("rope_theta") is None:
-        warn(
-            f"{PARAMS} of {checkpoint.label} has no rope_theta. The first Mistral's 10000 is used."
-        )
     head_dim = config(checkpoint)["head_dim"]
     return {
         _renamed(name): _paired(name, tensor, head_dim)
         for name, tensor in found.items()
-        if not name.startswith(VISION)
+        if not in_towers(FAMILY, name)
     }
 
 
@@ -154,4 +149,4 @@ def _paired(name: str, tensor: Tensor, head_dim: int, *, back: bool = False) -> 
     return take(tensor, permutation((tensor.rows // head_dim, *pairs), (0, 2, 1)))
 
 
-FAMILY = Wrapper("Mistral model in its own layout", config, tensors)
+FAMILY = Layout("Mistral model in its own layout", config, tensors, VISION)

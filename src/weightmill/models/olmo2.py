@@ -1,40 +1,32 @@
 """OLMo 2: Llama with its norms on the layers' outputs, and on all queries and keys together."""
 
-from dataclasses import replace
-from typing import Any
-
 from weightmill.models import llama
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.names import Architecture
-from weightmill.models.reading.family import Family, Names
-from weightmill.models.reading.fields import Fields
-
-DEFAULTS = {**llama.DEFAULTS, "vocab_size": 50304, "rms_norm_eps": 1e-5}
-
-NAMES: Names = {
-    **llama.NAMES,
-    "attn.q_norm": "layers.{layer}.self_attn.q_norm",
-    "attn.k_norm": "layers.{layer}.self_attn.k_norm",
-    "norm1_post": "layers.{layer}.post_attention_layernorm",
-    "norm2_post": "layers.{layer}.post_feedforward_layernorm",
-}
+from weightmill.models.parts.attention import attention, attention_biases
+from weightmill.models.parts.stack import feed_forward, norm
+from weightmill.models.reading.config import Config
+from weightmill.models.reading.family import Graph, Port, Rows
 
 
-def read_config(fields: Fields, **rope: Any) -> DecoderConfig:
-    return replace(
-        llama.read_base(fields, **rope),
-        pre_norms=False,
-        post_norms=True,
-        qk_norm=True,
-        qk_norm_across_heads=True,
-        biases=llama.attention_biases(fields),
-    )
+def layer(c: Config, number: int) -> Rows:
+    yield from attention(c)
+    yield norm(c, "post_attention_layernorm")
+    yield from feed_forward(c)
+    yield norm(c, "post_feedforward_layernorm")
 
 
-ARCHITECTURE = Architecture(
-    "olmo2",
-    any_head_size=False,
-    head="always",
-    carries=("pre_norms", "post_norms", "qk_norm_across_heads"),
+GRAPH = Graph("olmo2", any_head_size=False, head="always")
+FAMILY = llama.BASE.but(
+    "OLMo 2",
+    defaults={"vocab_size": 50304, "rms_norm_eps": 1e-5},
+    config={
+        "pre_norms": False,
+        "post_norms": True,
+        "qk_norm": True,
+        "qk_norm_across_heads": True,
+        "biases": attention_biases,
+    },
+    layer=layer,
+    gguf=GRAPH,
+    mlx=Port(assumes={"rope_theta": 1e4}),
+    view=True,
 )
-FAMILY = Family("OLMo 2", read_config, DEFAULTS, NAMES, architecture=ARCHITECTURE)

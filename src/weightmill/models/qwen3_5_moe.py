@@ -1,5 +1,5 @@
 """Qwen3.5-MoE as it is published: the text model beside a vision tower."""
 
-from weightmill.models.reading.wrapper import nested
+from weightmill.models.reading.wrapper import Nested
 
-FAMILY = nested("Qwen3.5-MoE", "qwen3_5_moe_text", ("visual",), tied=False)
+FAMILY = Nested("Qwen3.5-MoE", "qwen3_5_moe_text", towers=("visual",), mlx=("qwen3_5_moe_text",))

@@ -1,55 +1,66 @@
 """Qwen3-Next: gated delta layers and gated attention, with experts in every layer."""
 
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from weightmill.models import qwen2_moe
-from weightmill.models.gguf import delta_net
-from weightmill.models.gguf.delta_net import Config
-from weightmill.models.gguf.draft import Draft
-from weightmill.models.reading.family import Family
-from weightmill.models.reading.fields import Fields
-from weightmill.tensors.recipes.arithmetic import add_one
+from weightmill.models.parts import delta_net
+from weightmill.models.reading.config import Config
+from weightmill.models.reading.family import Graph, Limits, Port, Rows, Values
+from weightmill.models.reading.rows import Step, Weight
 from weightmill.tensors.recipes.views import take
 
 EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-DEFAULTS = {
-    **delta_net.DEFAULTS,
-    **EXPERTS,
-    **{"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 5632},
-    **{"num_hidden_layers": 48, "num_key_value_heads": 2, "decoder_sparse_step": 1},
-    **{"num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True},
-}
 
 
-def read_config(fields: Fields) -> Config:
-    config, d_shared = delta_net.read_config(fields), fields.size("shared_expert_intermediate_size")
-    experts = qwen2_moe.read_experts(fields, config.n_layer, "num_experts", d_shared)
-    return replace(config, experts=experts)
-
-
-def place(config: Config, file: Draft) -> None:
-    d, experts = config.d_model, config.experts
-    if experts is None or not all(experts.mask):
-        file.refuse("dense layers (mlp_only_layers or decoder_sparse_step)")
-    if not experts.renormalise and experts.top_k < experts.count:
-        file.refuse("norm_topk_prob=false (it always scales the chosen experts to sum to 1)")
-    delta_net.add_config(file, config)
-    delta_net.place_stack(file, config, _place_linear_attention)
-    file.copy("output_norm", "norm", d, step=add_one)
-
-
-def _place_linear_attention(block: Draft, config: Config) -> None:
+def linear(c: Config) -> Rows:
     # For each key head in turn, the checkpoint has its query, its key, its values and their gates.
-    d, shared = config.d_model, config.value_heads // config.key_heads
-    heads = np.arange(config.key_heads * (2 + 2 * shared)).reshape(config.key_heads, -1)
+    shared = c.value_heads // c.key_heads
+    heads = np.arange(c.key_heads * (2 + 2 * shared)).reshape(c.key_heads, -1)
     *mixed, gates = (kind.reshape(-1) for kind in np.split(heads, [1, 2, 2 + shared], axis=1))
-    fused = block.take("in_proj_qkvz.weight", heads.size * config.d_state, d)
-    block.put("attn_qkv", take(fused, config.channels(np.concatenate(mixed))))
-    block.put("attn_gate", take(fused, config.channels(gates)))
-    block.copy("ssm_ba", "in_proj_ba", 2 * config.value_heads, d)
-    delta_net.place_recurrence(block, config, np.arange(config.value_heads))
+
+    def of(*kinds: np.typing.NDArray[np.int64]) -> Step:
+        return lambda fused: take(fused, delta_net.channels(c, np.concatenate(kinds)))
+
+    shape = (heads.size * c.d_state, c.d_model)
+    yield Weight("in_proj_qkvz", shape, "attn_qkv", step=of(*mixed))
+    yield Weight("in_proj_qkvz", shape, "attn_gate", step=of(gates))
+    yield Weight("in_proj_ba", (2 * c.value_heads, c.d_model), "ssm_ba")
+    yield from delta_net.recurrence(c, np.arange(c.value_heads))
 
 
-FAMILY = Family("Qwen3-Next", read_config, DEFAULTS, architecture="qwen3next", place=place)
+def limits(c: Config) -> Limits:
+    return {**delta_net.limits(c), "dense layers only": c.experts is None}
+
+
+def mlx_config(c: Config) -> Values:
+    return {"full_attention_interval": c.interval, "partial_rotary_factor": c.rope.fraction}
+
+
+FAMILY = delta_net.BASE.but(
+    "Qwen3-Next",
+    defaults={
+        **EXPERTS,
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 2,
+        "decoder_sparse_step": 1,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "norm_topk_prob": True,
+    },
+    config={"experts": qwen2_moe.experts},
+    layer=partial(delta_net.layer, linear),
+    gguf=Graph("qwen3next", delta_net.fields, limits=limits),
+    mlx=Port(
+        plus_one=True,
+        eight_bits=qwen2_moe.ROUTERS,
+        limits=limits,
+        config=mlx_config,
+        assumes={"full_attention_interval": 4},
+        needs={"mlp_only_layers": []},
+    ),
+)

@@ -1,6 +1,5 @@
 """SmolVLM 2: a Llama text model beside a SigLIP vision tower."""
 
-from weightmill.models.reading.wrapper import nested
+from weightmill.models.reading.wrapper import Nested
 
-TOWERS = ("vision_model", "connector")
-FAMILY = nested("SmolVLM model", "llama", TOWERS, tied=False, projector=True)
+FAMILY = Nested("SmolVLM model", "llama", towers=("vision_model", "connector"))

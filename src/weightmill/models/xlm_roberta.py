@@ -1,8 +1,5 @@
 """XLM-RoBERTa: RoBERTa with a multilingual Unigram vocabulary."""
 
-from dataclasses import replace
+from weightmill.models import bert, roberta
 
-from weightmill.models import roberta
-
-DEFAULTS = {**roberta.DEFAULTS, "vocab_size": 30522}
-FAMILY = replace(roberta.FAMILY, title="XLM-RoBERTa", defaults=DEFAULTS)
+FAMILY = roberta.FAMILY.but("XLM-RoBERTa", defaults={"vocab_size": 30522}, gguf=bert.GRAPH)

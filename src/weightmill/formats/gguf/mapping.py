@@ -2,25 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from gguf import GGUFWriter, Keys
+from gguf import Keys
 
-from weightmill.errors import WrongTarget
+from weightmill.errors import WrongTarget, warn
 from weightmill.formats.gguf.model import GgufModel
 from weightmill.formats.gguf.tokenizer import implied_name, tokenizer_fields
 from weightmill.formats.inputs import Sources
-from weightmill.models.decoder.gather import gather
 from weightmill.models.decoder.model import Decoder
 from weightmill.models.gguf.draft import Draft
-from weightmill.models.gguf.names import Architecture
-from weightmill.models.gguf.tensors import place_decoder
-from weightmill.models.heads.pooling import add_pooling
-from weightmill.models.reading.context import fit_context
+from weightmill.models.gguf.file import draft
 from weightmill.models.reading.family import Family
-from weightmill.models.reading.registry import FAMILIES, load_family, open_model
+from weightmill.models.reading.registry import (
+    FAMILIES,
+    found_in,
+    load_family,
+    open_model,
+    towers_note,
+)
 from weightmill.models.reading.task import task_of
-from weightmill.models.reading.weights import Weights
+from weightmill.models.reading.view import from_view, table_config
+from weightmill.models.vision.siglip import PROJECTORS
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
@@ -29,14 +31,28 @@ from weightmill.tensors.recipes.tensor import Tensor
 
 def gguf_model(sources: Sources, settings: Settings) -> GgufModel:
     file, vocabulary = drafted(sources, settings)
-    fields = file.writer.kv_data[0]
+    source, architecture, fields = sources.source, file.writer.arch, file.writer.kv_data[0]
     del fields[Keys.General.ARCHITECTURE]
     tokenizer = dict(tokenizer_fields(vocabulary, settings.gguf_pre_tokenizer))
     tokenizer |= {key: fields.pop(key) for key in list(fields) if key.startswith("tokenizer.")}
     if name := implied_name(vocabulary):
         file.writer.add_name(name)
-    tensors = list(file.tensors.values())
-    return GgufModel(file.writer.arch, fields, tokenizer, tensors, file.saved.checks)
+    if file.newer:
+        warn(f"The output needs a llama.cpp newer than build 9222, one that has {architecture}.")
+    note = None if source.pap else towers_note(source)
+    has_projector = source.config.get("model_type") in PROJECTORS
+    if note and not has_projector:
+        warn(f"{note} It reads only text.")
+    return GgufModel(
+        architecture,
+        fields,
+        tokenizer,
+        list(file.tensors.values()),
+        file.saved.checks,
+        named_tokens=vocabulary.named_tokens,
+        newer=file.newer,
+        alone=f"{note} Build output/mmproj.gguf for the rest." if note and has_projector else None,
+    )
 
 
 def drafted(sources: Sources, settings: Settings) -> tuple[Draft, Vocabulary]:
@@ -47,8 +63,9 @@ def drafted(sources: Sources, settings: Settings) -> tuple[Draft, Vocabulary]:
         sources.decoder()  # raises it again, with the faults of the small files
         raise
     if source.pap is not None:
-        return _from_view(source, sources.decoder(), settings.task)
-    return draft_of(source, sources.weights(source), settings.context_length, settings.task)
+        return _from_view(source, sources.decoder(), settings.task), sources.decoder().vocabulary
+    file = draft_of(source, sources.weights(source), settings.context_length, settings.task)
+    return file, file.saved.finish(file.tensors["token_embd.weight"].shape[0])
 
 
 def draft_of(
@@ -56,39 +73,20 @@ def draft_of(
     tensors: Mapping[str, Tensor],
     context_length: int | None = None,
     task: str | None = None,
-) -> tuple[Draft, Vocabulary]:
-    """`tensors` are the checkpoint's, with FP8 widened and any adapter merged."""
-    model = open_model(checkpoint, tensors, context_length, task)
-    family, config = model.family, model.config
-    file = Draft(_writer(family), model.saved, model.task, context_length)
-    if isinstance(family.architecture, Architecture):
-        view = gather(config, model.saved, needs_head=model.task == "generate")
-        if model.saved.is_faulty:  # The config's sizes are then not to be computed with.
-            model.saved.finish(config.vocab_size)
-        config, canonical = fit_context(*view, context_length)
-        place_decoder(file, config, canonical, family.architecture)
-        if model.task == "embed":
-            add_pooling(file, "lasttoken")
-    if family.place:
-        family.place(config, file)
-    return file, model.saved.finish(file.tensors["token_embd.weight"].shape[0])
+) -> Draft:
+    """`tensors` are the checkpoint's, with FP8 widened and any adapter merged.
+
+    The tokenizer is not read, and spare tensors are left for `Draft.saved` to refuse.
+    """
+    c = open_model(checkpoint, tensors, context_length, task)
+    return draft(c, found_in(c), context_length)
 
 
-def _from_view(source: Checkpoint, model: Decoder, task: str | None) -> tuple[Draft, Vocabulary]:
+def _from_view(source: Checkpoint, model: Decoder, task: str | None) -> Draft:
     name = model.config.family
     family = load_family(name) if name in FAMILIES else None
-    if not isinstance(family, Family) or not isinstance(family.architecture, Architecture):
+    if not isinstance(family, Family) or not family.view or not family.gguf:
         raise WrongTarget(f"llama.cpp has no graph for the {name} family.")
-    task = task_of(replace(family, tasks=("generate",)), source, task)
-    file = Draft(_writer(family), Weights(family, source, {}), task, None)
-    place_decoder(file, model.config, model.tensors, family.architecture)
-    if family.place:
-        family.place(model.config, file)
-    return file, model.vocabulary
-
-
-def _writer(family: Family[Any]) -> GGUFWriter:
-    architecture = family.architecture
-    if architecture is None:
-        raise WrongTarget(f"llama.cpp has no graph for the {family.title} family.")
-    return GGUFWriter(None, architecture if isinstance(architecture, str) else architecture.name)
+    task_of(replace(family, tasks=("generate",)), source, task)
+    c = table_config(family, model.config, source)
+    return draft(c, from_view(c, model.tensors), None)

@@ -1,7 +1,7 @@
 """What a GGUF file holds, before its tensors are given their types."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gguf import GGUFValue
 
@@ -19,3 +19,7 @@ class GgufModel:
     tensors: Sequence[Placed]
     checks: Sequence[Recipe] = ()  # recipes of no bytes that refuse a source by its values
     kind: str = "model"  # general.type
+    # As a chat template names them. A GGUF source has none.
+    named_tokens: Mapping[str, str] = field(default_factory=dict)
+    newer: bool = False  # whether it needs a newer llama.cpp than build 9222
+    alone: str | None = None  # the warning for a file that comes without its projector

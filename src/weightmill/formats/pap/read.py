@@ -20,10 +20,10 @@ from weightmill.formats.pap.tokenizer import (
     read_tokenizer,
     tokenizer_metadata,
 )
-from weightmill.models import parlz_gpt_moe
 from weightmill.models.decoder.anatomy import contradictions, slots
 from weightmill.models.decoder.model import Decoder, DecoderConfig
 from weightmill.models.reading.fields import Fields
+from weightmill.models.reading.registry import native_config
 from weightmill.sources.checkpoints.files import is_unicode, parse_object
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 from weightmill.tensors.recipes.q8 import dequantized
@@ -68,10 +68,8 @@ def _header_fields(file: PapFile) -> dict[str, Any]:
 
 
 def _decoder(path: Path, file: PapFile, tokens: Tokens) -> Decoder:
-    label, problems = str(path), Problems()
-    header = Fields(_header_fields(file), f"The header of {label}", problems)
-    config = parlz_gpt_moe.read_config(header)
-    problems.raise_if_any()
+    label = str(path)
+    config = native_config(_header_fields(file), path)
     if file.header.version == 1:
         # pmai ignores tie_weights, and in q8 the head's values are not the embedding's.
         has_head = any(place.name == "lm_head" for place in file.places)

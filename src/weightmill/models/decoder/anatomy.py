@@ -1,7 +1,7 @@
 """What a configuration implies: which tensors the model has, and whether it can exist at all."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from weightmill.models.decoder.model import DecoderConfig, Rope
 
@@ -97,8 +97,8 @@ def rope_contradictions(rope: Rope, head_dim: int) -> Iterator[str]:
         yield f"short_factor and long_factor need {width // 2} numbers each"
 
 
-def contradictions(config: DecoderConfig) -> Iterator[str]:
-    """What is impossible about values that are each in range."""
+def contradictions(config: Any) -> Iterator[str]:
+    """What is impossible in a `DecoderConfig`, or a family's, whose values are each in range."""
     experts, rope = config.experts, config.rope
     if config.n_head % config.n_kv_head:
         yield f"{config.n_head} attention heads cannot share {config.n_kv_head} key-value heads"

@@ -101,12 +101,8 @@ def read_rope(
             rope, original_max_seq_len=holder.size(name, max_seq_len, most=MOST_POSITIONS)
         )
         return _SCALED[kind](rope, scaling, max_seq_len)
-    elif kind == "dynamic":
+    elif kind == "dynamic":  # It acts only beyond the declared context.
         scaling.known("factor", "original_max_position_embeddings")
-        fields.warn(
-            f"dynamic rotary scaling is left out. It acts only beyond {max_seq_len} tokens, which "
-            "is the output's context."
-        )
     elif kind != "default":
         fields.unsupported(
             f"{key} asks for {shown(kind)} rotary scaling. The supported kinds are linear, "

@@ -1,1 +1,1 @@
-"""What the families compose their GGUF mappings from."""
+"""A family's table as a GGUF file."""

@@ -1,13 +1,10 @@
-"""The GGUF file that a family fills in: its fields, and its tensors before they have types."""
+"""A GGUF file's fields, and its tensors before they have types."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NoReturn
 
 from weightmill.errors import WrongTarget
-from weightmill.models.decoder.model import Rope
-from weightmill.models.reading.context import choose_context
-from weightmill.models.reading.tying import is_tied
 from weightmill.models.reading.weights import Weights
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -35,9 +32,10 @@ class Draft:
 
     writer: "GGUFWriter"  # for the fields only
     saved: Weights
-    task: str
-    context_length: int | None  # the setting
+    task: str = "generate"
+    context_length: int | None = None  # the setting
     tensors: dict[str, Placed] = field(default_factory=dict)  # in the order of the file
+    newer: bool = False  # whether it needs a newer llama.cpp than build 9222
     # What `within` puts before the names in the file and in the checkpoint.
     file_prefix: str = ""
     saved_prefix: str = ""
@@ -49,12 +47,6 @@ class Draft:
             file_prefix=self.file_prefix + file_prefix,
             saved_prefix=self.saved_prefix + saved_prefix,
         )
-
-    def add_context(self, declared: int, rope: Rope | None = None) -> int:
-        """Write the context that the source and the setting give, and return it."""
-        context = choose_context(declared, self.context_length, rope)
-        self.writer.add_context_length(context)
-        return context
 
     def refuse(self, *differences: str) -> NoReturn:
         """Each completes "its graph cannot have"."""
@@ -102,27 +94,3 @@ class Draft:
         for ending, size in ((".weight", shape), (".bias", shape[:1]))[: 1 + bias]:
             tensor = self.take(tuple(each + ending for each in modules), *size)
             self.put(name, step(tensor), ending=ending, f32=f32)
-
-    def experts(self, block: str, count: int, width: int, d_model: int) -> None:
-        """The routed experts under `block`, in any spelling, as ffn_gate_exps and the others."""
-        found = self.saved.experts(self.saved_prefix + block, count, width, d_model)
-        for name, matrices in zip(("gate", "up", "down"), found, strict=True):
-            self.stack(f"ffn_{name}_exps", matrices)
-
-    def ends(
-        self,
-        embedding: str,
-        head: str | tuple[str, ...],
-        rows: int,
-        width: int,
-        *,
-        tied: bool,
-        always: bool = False,
-    ) -> None:
-        """token_embd, and output unless it is tied. `always` is for a graph that cannot tie."""
-        heads = [f"{name}.weight" for name in ((head,) if isinstance(head, str) else head)]
-        found = next(filter(self.saved.has, heads), heads[0])
-        tied = tied and is_tied(self.saved, f"{embedding}.weight", found)
-        self.copy("token_embd", embedding, rows, width)
-        if always or not tied:
-            self.put("output", self.take(f"{embedding}.weight" if tied else found, rows, width))

@@ -1,84 +1,80 @@
-"""The decoder view as llama.cpp wants it: its tensors named, ordered, permuted and stacked."""
+"""A table's rows as llama.cpp wants them: named, permuted, joined and stacked."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 
-from weightmill.errors import WrongTarget
-from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.config import add_config, attention_scale, differences, mixes_windows
-from weightmill.models.gguf.draft import Draft
-from weightmill.models.gguf.names import (
-    AFTER_LAYERS,
-    BEFORE_LAYERS,
-    EXPERTS,
-    FUSED,
-    IN_LAYER,
-    Architecture,
+import numpy as np
+
+from weightmill.models.decoder.model import Rope
+from weightmill.models.decoder.names import (
+    LONG_FACTORS,
+    ROPE_FACTORS,
+    SHORT_FACTORS,
     adjacent_pair_order,
 )
+from weightmill.models.decoder.rope import frequencies
+from weightmill.models.gguf.draft import Placed
+from weightmill.models.gguf.fields import attention_scale, needs_factors, told_rope
+from weightmill.models.reading.config import Config
+from weightmill.models.reading.naming import gguf_name
+from weightmill.models.reading.rows import Found
 from weightmill.tensors.recipes.arithmetic import scale
-from weightmill.tensors.recipes.tensor import Tensor
-from weightmill.tensors.recipes.views import take
-
-_ALWAYS_F32 = frozenset({"wpe", "moe.router", "moe.shared.router"})
-
-
-def place_decoder(
-    file: Draft, config: DecoderConfig, tensors: Mapping[str, Tensor], architecture: Architecture
-) -> None:
-    if not mixes_windows(config):
-        architecture = replace(architecture, windows=False)
-        if config.window_rope:
-            config = replace(config, rope=config.window_rope, window_rope=None)
-    left = dict(tensors)
-    if architecture.attention_scale:
-        ratio = attention_scale(config) / architecture.attention_scale(config)
-        queries = "attn.q_norm" if config.qk_norm else "attn.wq"
-        left |= {name: scale(t, ratio) for name, t in tensors.items() if name.endswith(queries)}
-        config = replace(config, attention_scale=None)
-    if found := list(differences(config, architecture)):
-        file.refuse(*found)
-    add_config(file, config, architecture)
-    if architecture.head == "always":
-        left.setdefault("lm_head", left["wte"])
-    rotated_heads = {"attn.wq": config.n_head, "attn.wk": config.n_kv_head}
-    orders = {
-        role: adjacent_pair_order(heads, config.head_dim)
-        for role, heads in rotated_heads.items()
-        if architecture.adjacent_pairs
-    }
-    for role, prefix, stem in _places(config.n_layer):
-        members = _members(role, config, architecture)
-        biased = role in architecture.biases or architecture.biases.issuperset(members)
-        for ours, ending in (("", ".weight"), (".bias", ".bias"))[: 1 + biased]:
-            if not members or prefix + members[0] + ours not in left:
-                continue
-            parts = [left.pop(prefix + member + ours) for member in members]
-            if role in orders:
-                parts = [take(parts[0], orders[role])]
-            if role.startswith(EXPERTS):
-                file.stack(stem, parts, ending=ending)
-            else:
-                file.put(stem, *parts, ending=ending, f32=role in _ALWAYS_F32)
-    if left:
-        name, tensor = next(iter(left.items()))
-        raise WrongTarget(
-            f"llama.cpp's {architecture.name} graph has no place for {tensor.name} ({name}), and "
-            "would compute without it."
-        )
+from weightmill.tensors.recipes.mxfp4 import Repacked
+from weightmill.tensors.recipes.tensor import Tensor, constant
+from weightmill.tensors.recipes.views import concatenate, take
 
 
-def _places(layers: int) -> Iterator[tuple[str, str, str]]:
-    """Each role, with the prefix of its canonical name and the stem of its name in the file."""
-    yield from ((role, "", stem) for role, stem in BEFORE_LAYERS.items())
-    for layer in range(layers):
-        yield from ((role, f"l{layer}.", f"blk.{layer}.{stem}") for role, stem in IN_LAYER.items())
-    yield from ((role, "", stem) for role, stem in AFTER_LAYERS.items())
+def place(c: Config, found: Iterable[Found]) -> dict[str, Placed]:
+    tensors = {each.name: each for each in _rotary_tables(c)}
+    has_head = c.task != "rerank" and (c.graph.head == "always" or not c.tied)
+    for each in found:
+        row = each.row
+        stem = gguf_name(row, c.graph.name, c.table.prefix)
+        if stem == "output" and row.ending == ".weight" and not has_head:
+            continue
+        name, (parts, is_stack) = stem + row.ending, stepped(each)
+        parts = [_for_attention(c, name, part) for part in parts]
+        if name in tensors and is_stack:
+            parts = [concatenate(pair) for pair in zip(tensors[name].parts, parts, strict=True)]
+        elif name in tensors:
+            parts = [*tensors[name].parts, *parts]
+        packed = "mxfp4" if isinstance(parts[0], Repacked) else None
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        if is_stack:
+            shape = row.shape if packed else (len(parts), *parts[0].shape)
+        tensors[name] = Placed(name, shape, tuple(parts), row.f32, packed)
+    return tensors
 
 
-def _members(role: str, config: DecoderConfig, architecture: Architecture) -> tuple[str, ...]:
-    if role in FUSED:
-        return FUSED[role] if role in architecture.fused else ()
-    if role.startswith(EXPERTS):
-        return tuple(map(role.format, range(config.experts.count if config.experts else 0)))
-    return (role,)
+def stepped(found: Found) -> tuple[list[Tensor], bool]:
+    """The parts after the row's step, and whether they lie along a new first axis."""
+    step = found.row.step
+    results = [step(part) if step else part for part in found.values]
+    if isinstance(results[0], list):
+        return results[0], True
+    return [part for part in results if isinstance(part, Tensor)], found.row.stacked
+
+
+def _for_attention(c: Config, name: str, tensor: Tensor) -> Tensor:
+    """Make up for the graph's own scale and rotary pairs."""
+    graph, queries = c.graph, ".attn_q_norm.weight" if c.qk_norm else ".attn_q.weight"
+    if graph.attention_scale and name.endswith(queries):
+        tensor = scale(tensor, attention_scale(c) / graph.attention_scale(c))
+    if graph.adjacent_pairs and (".attn_q." in name or ".attn_k." in name):
+        order = np.arange(tensor.shape[0]).reshape(-1, c.head_dim)
+        width = c.rope.width(c.head_dim)
+        order[:, :width] = order[:, adjacent_pair_order(1, width)]
+        tensor = take(tensor, order.reshape(-1))
+    return tensor
+
+
+def _rotary_tables(c: Config) -> Iterator[Placed]:
+    """Each frequency's divisor, for a scaling that no field describes."""
+    rope = told_rope(c)
+    if rope is None or not needs_factors(rope):
+        return
+    tables = {LONG_FACTORS: rope.long_factors, SHORT_FACTORS: rope.short_factors}
+    if rope.scaling != "longrope":
+        plain = frequencies(Rope(rope.theta, fraction=rope.fraction), c.head_dim)
+        tables = {ROPE_FACTORS: tuple(plain / frequencies(rope, c.head_dim))}
+    for name, divisors in tables.items():
+        yield Placed(name, (len(divisors),), (constant(name, np.array(divisors, np.float32)),))

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from weightmill import losses
 from weightmill.errors import WeightmillError, WrongTarget, warn
-from weightmill.models.gguf.draft import Draft
+from weightmill.models.reading.config import Config
 from weightmill.models.reading.fields import shown
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
@@ -17,11 +18,10 @@ RANK = 4
 _FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 
 
-def add_pooling(file: Draft, usual: str) -> None:
-    """`usual` is for a source that names no pooling."""
-    checkpoint = file.saved.checkpoint
+def pooling_fields(c: Config) -> dict[str, Any]:
+    checkpoint, usual = c.saved.checkpoint, "lasttoken" if c.table.head and c.causal else "mean"
     modules = modules_of(checkpoint)
-    require_only(checkpoint, "Pooling", "Normalize")
+    require_only(checkpoint, "Pooling", "Normalize", *c.modules)
     pooling = next((module for module in modules if module.kind == "Pooling"), None)
     if pooling is None:
         mode = usual
@@ -31,12 +31,8 @@ def add_pooling(file: Draft, usual: str) -> None:
         )
     else:
         mode = _mode(checkpoint, pooling, any(each.kind == "Normalize" for each in modules))
-    add_pooling_type(file, POOLINGS[mode])
-    _warn_of_text_steps(checkpoint)
-
-
-def add_pooling_type(file: Draft, number: int) -> None:
-    file.writer.add_uint32(f"{file.writer.arch}.pooling_type", number)
+    _refuse_text_steps(c)
+    return {"pooling_type": POOLINGS[mode]}
 
 
 def require_only(checkpoint: Checkpoint, *kinds: str) -> None:
@@ -76,15 +72,17 @@ def _mode(checkpoint: Checkpoint, module: Module, normalised: bool) -> str:
             f"pools by one of {', '.join(POOLINGS)}."
         )
     if config.get("include_prompt") is False and mode != "lasttoken":
-        warn(
+        losses.refuse(
+            "pooling",
             f"{checkpoint.label} leaves a prompt's tokens out of its pooling, and llama.cpp pools "
-            "them all. Texts with a prompt get other vectors."
+            "them all. Texts with a prompt get other vectors.",
         )
     return mode
 
 
-def _warn_of_text_steps(checkpoint: Checkpoint) -> None:
+def _refuse_text_steps(c: Config) -> None:
     """What sentence-transformers does around the model, and a caller of llama.cpp must do."""
+    checkpoint = c.saved.checkpoint
     whole, transformer = (
         read_json(checkpoint.companions[name]) if name in checkpoint.companions else {}
         for name in ("config_sentence_transformers.json", "sentence_bert_config.json")
@@ -93,12 +91,14 @@ def _warn_of_text_steps(checkpoint: Checkpoint) -> None:
     prompts, name = whole.get("prompts"), whole.get("default_prompt_name")
     if isinstance(prompts, dict) and isinstance(name, str) and prompts.get(name):
         steps.append(f"puts the prompt {shown(prompts[name])} before each text")
-    if transformer.get("do_lower_case"):
+    # llama.cpp's WordPiece always does so.
+    if transformer.get("do_lower_case") and c.saved.vocabulary(c.vocab_size).kind != "wordpiece":
         steps.append("turns each text to lower case")
     if whole.get("truncate_dim"):
         steps.append(f"keeps the first {shown(whole['truncate_dim'])} values of each vector")
     if steps:
-        warn(
+        losses.refuse(
+            "pooling",
             f"With {checkpoint.label}, sentence-transformers {' and '.join(steps)}. A GGUF file "
-            "cannot say so: do that yourself."
+            "cannot say so, and each caller would have to do that.",
         )

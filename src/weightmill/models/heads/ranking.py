@@ -1,16 +1,21 @@
 """A reranker's head, which turns a query and a document into scores."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from weightmill import losses
 from weightmill.errors import WeightmillError, WrongTarget, warn
-from weightmill.models.gguf.draft import Draft
-from weightmill.models.heads.pooling import RANK, add_pooling_type, module_config, require_only
+from weightmill.models.heads.pooling import RANK, module_config, require_only
+from weightmill.models.reading.config import Config
+from weightmill.models.reading.rows import Weight, unused
 from weightmill.sources.checkpoints.modules import modules_of
 from weightmill.sources.checkpoints.reranker import is_qwen3_reranker
-from weightmill.tensors.recipes.tensor import constant
-from weightmill.tensors.recipes.views import slice_rows, take
+from weightmill.tensors.recipes.arithmetic import subtract
+from weightmill.tensors.recipes.tensor import Tensor, constant
+from weightmill.tensors.recipes.views import concatenate, split, take
 
 # The question that Qwen3-Reranker was trained to answer, with its card's default instruction.
 QUESTION = (
@@ -21,68 +26,85 @@ QUESTION = (
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
 ANSWERS = ("yes", "no")
+_DENIAL = re.compile(r"(?i)irrelevant|unrelated|no(t|n)?([_ -].*)?|false|neg(ative)?|bad")
 
 
-def add_classifier(file: Draft, module: str, width: int) -> None:
-    """An encoder's last layer, with a score for each label."""
-    labels = _labels(file, module)
-    require_only(file.saved.checkpoint)
-    _add_labels(file, labels)
-    file.copy("cls.output", module, len(labels), width, bias=True)
+def ranking_fields(c: Config) -> dict[str, Any]:
+    """llama-server ranks by the first score, so that one must say how relevant a document is."""
+    checkpoint, is_decoder = c.saved.checkpoint, bool(c.table.head)
+    require_only(checkpoint, *["LogitScore"] * is_decoder)
+    is_asked = is_decoder and not c.saved.has("score.weight")
+    labels = list(ANSWERS) if is_asked else _labels(c)
+    if len(labels) > 2:
+        warn(
+            f"{checkpoint.label} has {len(labels)} labels. llama-server ranks by the first, "
+            f"{labels[0]!r}; llama-embedding prints the scores of all."
+        )
+    elif is_decoder:
+        labels = list(ANSWERS)
+    elif len(labels) == 2:
+        labels = [labels[_relevant(labels)]]
+    has_question = is_asked or (is_decoder and is_qwen3_reranker(checkpoint))
+    fields = {"pooling_type": RANK, "classifier.output_labels": labels}
+    return fields | (_question(c) if has_question else {})
 
 
-def add_choice(file: Draft, width: int) -> None:
+def classifier(c: Config) -> Weight:
+    """An encoder's last layer. Two labels become one score: the log-odds of the relevant one."""
+    labels = _labels(c)
+
+    def log_odds(both: Tensor) -> Tensor:
+        scores, first = split(both, 1, 1), _relevant(labels)
+        return subtract(scores[first], scores[1 - first])
+
+    step = log_odds if len(labels) == 2 else None
+    return Weight(c.classifier, (len(labels), c.d_model), "cls.output", bias=True, step=step)
+
+
+def choice(c: Config) -> Iterator[Weight]:
     """A decoder's head, whose first label's probability is the score. llama.cpp adds a softmax."""
-    checkpoint = file.saved.checkpoint
-    require_only(checkpoint, "LogitScore")
-    rows = file.tensors["token_embd.weight"].shape[0]
-    head = file.tensors.pop("output.weight", None)
-    if not file.saved.has("score.weight"):
-        if head is None and not checkpoint.config.get("tie_word_embeddings"):
-            raise WeightmillError(
-                f"{checkpoint.label} has neither lm_head.weight nor score.weight to rerank with."
-            )
-        (matrix,) = (head or file.tensors["token_embd.weight"]).parts
-        _add_labels(file, ANSWERS, warned=False)
-        file.put("cls.output", take(matrix, _answer_ids(file, rows)))
-        _add_question(file, rows)
-        return
-    labels = _labels(file, "score")
-    score = file.take("score.weight", len(labels), width)
+    if c.task != "rerank":
+        yield unused("score.", when=c.task == "embed")
+    elif c.saved.has("score.weight"):
+        labels = _labels(c)
+        shape = (len(labels), c.d_model)
+        yield Weight("score", shape, "cls.output", step=lambda rows: _ordered(rows, labels))
+    elif c.tied and not c.fields.flag("tie_word_embeddings"):
+        raise WeightmillError(
+            f"{c.saved.checkpoint.label} has neither lm_head.weight nor score.weight to rerank "
+            "with."
+        )
+    else:
+        module, shape = c.table.embedding if c.tied else c.table.head, (c.vocab_size, c.d_model)
+        yield Weight(module, shape, "cls.output", step=lambda rows: take(rows, _answer_ids(c)))
+
+
+def _ordered(score: Tensor, labels: list[str]) -> Tensor:
     if len(labels) == 1:  # The softmax of a logit and 0 is the logit's sigmoid.
-        parts = [score, constant(score.name, np.zeros((1, width), np.float32))]
-    else:  # Of two labels, the second is the relevant one.
-        parts = [slice_rows(score, 1, 2), slice_rows(score, 0, 1)] if len(labels) == 2 else [score]
-    _add_labels(file, labels if len(labels) > 2 else ANSWERS, warned=len(labels) > 2)
-    file.put("cls.output", *parts)
-    if is_qwen3_reranker(checkpoint):
-        _add_question(file, rows)
+        return concatenate([score, constant(score.name, np.zeros(score.shape, np.float32))])
+    return take(score, [1, 0]) if len(labels) == 2 and _relevant(labels) else score
 
 
-def _labels(file: Draft, module: str) -> list[str]:
-    weight = file.saved.peek(f"{module}.weight")
+def _relevant(labels: list[str]) -> int:
+    """Of two labels the second, unless its name alone is a denial."""
+    denies = [bool(_DENIAL.fullmatch(label)) for label in labels]
+    return 0 if denies == [False, True] else 1
+
+
+def _labels(c: Config) -> list[str]:
+    weight, checkpoint = c.saved.peek(f"{c.classifier}.weight"), c.saved.checkpoint
     if weight is None:
         raise WrongTarget(
-            f"{file.saved.checkpoint.label} has no {module}.weight to score with, so it is no "
+            f"{checkpoint.label} has no {c.classifier}.weight to score with, so it is no "
             "reranker. Set task=embed, or use a model saved for sequence classification."
         )
-    names = file.saved.checkpoint.config.get("id2label")
+    names = checkpoint.config.get("id2label")
     names = names if isinstance(names, dict) else {}
     return [str(names.get(str(n)) or f"LABEL_{n}") for n in range(max(weight.rows, 1))]
 
 
-def _add_labels(file: Draft, labels: Sequence[str], *, warned: bool = True) -> None:
-    add_pooling_type(file, RANK)
-    file.writer.add_classifier_output_labels(labels)
-    if warned and len(labels) > 1:
-        warn(
-            f"{file.saved.checkpoint.label} has {len(labels)} labels. llama-server ranks by the "
-            f"first, {labels[0]!r}; llama-embedding prints the scores of all."
-        )
-
-
-def _answer_ids(file: Draft, rows: int) -> list[int]:
-    checkpoint = file.saved.checkpoint
+def _answer_ids(c: Config) -> list[int]:
+    checkpoint, rows = c.saved.checkpoint, c.vocab_size
     for module in modules_of(checkpoint):
         if module.kind == "LogitScore":
             config = module_config(checkpoint, module)
@@ -94,7 +116,7 @@ def _answer_ids(file: Draft, rows: int) -> list[int]:
                 f"{module.folder}/config.json of {checkpoint.label} must give the ids of a true "
                 "and a false token, between which llama.cpp chooses."
             )
-    tokens = file.saved.vocabulary(rows).tokens
+    tokens = c.saved.vocabulary(rows).tokens
     if absent := [answer for answer in ANSWERS if answer not in tokens]:
         raise WrongTarget(
             f"A reranker answers yes or no, and {checkpoint.label} has no token {absent[0]!r}."
@@ -102,12 +124,16 @@ def _answer_ids(file: Draft, rows: int) -> list[int]:
     return [tokens.index(answer) for answer in ANSWERS]
 
 
-def _add_question(file: Draft, rows: int) -> None:
-    named = {"rerank", *file.saved.vocabulary(rows).chat_templates} - {"default"}
-    file.writer.add_string("tokenizer.chat_template.rerank", QUESTION)
-    file.writer.add_array("tokenizer.chat_templates", sorted(named))
-    if not is_qwen3_reranker(file.saved.checkpoint):
-        warn(
-            f"Nothing marks {file.saved.checkpoint.label} as a Qwen3-Reranker. The output asks it "
-            "that model's question, which suits only a model that was trained on it."
+def _question(c: Config) -> dict[str, Any]:
+    checkpoint = c.saved.checkpoint
+    if not is_qwen3_reranker(checkpoint):
+        doubt = (
+            f"Nothing marks {checkpoint.label} as a Qwen3-Reranker. The output asks it that "
+            "model's question, which suits only a model that was trained on it."
         )
+        if modules_of(checkpoint):  # It is a reranker with a question of its own.
+            losses.refuse("task", doubt)
+        else:
+            warn(doubt)
+    named = {"rerank", *c.saved.vocabulary(c.vocab_size).chat_templates} - {"default"}
+    return {"tokenizer.chat_template.rerank": QUESTION, "tokenizer.chat_templates": sorted(named)}

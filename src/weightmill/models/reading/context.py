@@ -1,12 +1,10 @@
 """The context that an output declares."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from weightmill.errors import WeightmillError, warn
-from weightmill.models.decoder.model import Decoder, DecoderConfig, Rope
+from weightmill.models.decoder.model import Decoder, Rope
 from weightmill.models.decoder.rope import reach
-from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import slice_rows
 
 
@@ -29,15 +27,23 @@ def choose_context(declared: int, asked: int | None, rope: Rope | None = None) -
     return asked
 
 
-def fit_context(
-    config: DecoderConfig, tensors: Mapping[str, Tensor], asked: int | None
-) -> tuple[DecoderConfig, Mapping[str, Tensor]]:
-    length = choose_context(config.max_seq_len, asked, config.rope)
-    if "wpe" in tensors and length < config.max_seq_len:
-        tensors = {**tensors, "wpe": slice_rows(tensors["wpe"], 0, length)}
-    return replace(config, max_seq_len=length), tensors
+def longrope_context(declared: int, asked: int | None, rope: Rope | None, runtime: str) -> int:
+    """For a runtime that takes one set of LongRoPE's factors for every text, by its context."""
+    if rope is None or rope.short_factors == rope.long_factors:
+        return declared
+    original = rope.original_max_seq_len
+    if asked is None and original < declared:
+        warn(
+            f"The output declares a context of {original} tokens, with LongRoPE's short factors. "
+            f"Set context_length={declared} for the long ones, which {runtime} then takes for "
+            "short texts too."
+        )
+    return asked or min(declared, original)
 
 
 def with_context(model: Decoder, asked: int | None) -> Decoder:
-    config, tensors = fit_context(model.config, model.tensors, asked)
-    return replace(model, config=config, tensors=tensors)
+    config, tensors = model.config, model.tensors
+    length = choose_context(config.max_seq_len, asked, config.rope)
+    if "wpe" in tensors and length < config.max_seq_len:
+        tensors = {**tensors, "wpe": slice_rows(tensors["wpe"], 0, length)}
+    return replace(model, config=replace(config, max_seq_len=length), tensors=tensors)

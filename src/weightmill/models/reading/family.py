@@ -1,16 +1,19 @@
-"""What a family's file declares: a config reader, and where its tensors come from and go."""
+"""A family's table: its config keys, its tensors, and what each runtime makes of them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from weightmill.models.gguf.names import Architecture
-from weightmill.models.reading.fields import Fields
+from weightmill.models.decoder.model import Rope
 
 if TYPE_CHECKING:
-    from weightmill.models.gguf.draft import Draft
+    from weightmill.models.reading.config import Config
+    from weightmill.models.reading.rows import Weight
 
-Config = TypeVar("Config")
+Rows: TypeAlias = Iterable["Weight"]
+Values: TypeAlias = Mapping[str, Any]
+# Each key completes "it cannot have", and its value says whether this model has that.
+Limits: TypeAlias = Mapping[str, object]
 
 ACTIVATIONS: Mapping[str, Literal["silu", "gelu_tanh", "gelu", "relu"]] = {
     "silu": "silu",
@@ -21,77 +24,108 @@ ACTIVATIONS: Mapping[str, Literal["silu", "gelu_tanh", "gelu", "relu"]] = {
     "gelu": "gelu",
     "relu": "relu",
 }
+GELU = ("gelu_tanh", "gelu")  # They differ by less than 0.0005, and each runtime has one of them.
+NEVER = "(?!)"
+
+
+def _none(_: "Config") -> Values:
+    return {}
 
 
 @dataclass(frozen=True)
-class Saved:
-    """Where a checkpoint keeps a canonical tensor, when a plain name does not say it."""
+class Graph:
+    """One of llama.cpp's architectures. The defaults are those of a plain decoder."""
 
-    module: str
-    part: int = 0  # which of `parts` runs of outputs, in a fused matrix
-    parts: int = 1
-    stacked: bool = False  # the experts lie along a first axis
-    transposed: bool = False  # saved (in, out)
-    qkv: bool = False  # the runs are as long as Q, K and V, and otherwise equal
-    less_one: bool = False  # a norm that multiplies by 1 + w
+    name: str
+    # By key, without the architecture, in the file's order. An int is a uint32 and a float a
+    # float32, and None is left out. The default is `gguf.fields.decoder`.
+    fields: Callable[["Config"], Values] | None = None
+    newer: bool = False  # whether build 9222 lacks it
+    adjacent_pairs: bool = False  # its rotary pairs are (2i, 2i + 1), so Q and K are permuted
+    fused: tuple[str, ...] = ()  # QKV and GATE_UP, if a family with the decoder view has them
+    rope: Callable[["Config"], Rope] | None = None  # what it is told, if not the model's
+    # Its attention scale, if the queries' weights are to make up for a model's other one.
+    attention_scale: Callable[["Config"], float] | None = None
 
-
-# By role (see anatomy.Slot), the module that holds the tensor, before ".weight" or ".bias". A tuple
-# lists the spellings that exist. {layer} and {expert} stand for numbers.
-Names = Mapping[str, str | Saved | tuple[str | Saved, ...]]
+    # What it can compute. Anything else is refused.
+    activations: tuple[str, ...] = ("silu",)
+    biases: bool = False  # adds those in `Config.biases`
+    any_head_size: bool = True
+    head: Literal["optional", "always", "never"] = "optional"  # or it uses the embedding
+    rope_factors: bool = False  # reads rope_freqs, and so has any scaling
+    windows: Literal["none", "periodic", "any"] = "none"  # periodic: all layers but every n-th
+    multipliers: bool = False  # reads those of attention, embedding, residual and logits
+    dense_layers: bool = False  # before those with experts
+    renormalises: bool | None = True  # the chosen experts' weights; None if a field says
+    limits: Callable[["Config"], Limits] = _none
 
 
 @dataclass(frozen=True)
-class Family(Generic[Config]):
-    """A family with `names` offers the decoder view, and its config is a `DecoderConfig`.
+class Port:
+    """A family as mlx-lm 0.32 has it. Patterns are sought in names without the family's prefix."""
 
-    An `Architecture` puts that view into a GGUF file, to which `place` may then add. Any other
-    family gives the architecture's name, and its `place` writes all the fields and tensors.
-    """
+    # A tensor has the first spelling of its row, and its saved values, but for these.
+    head: Literal["config", "always", "never", "saved"] = "config"  # when there is one
+    prefix: str = "model."  # before all but lm_head
+    renames: tuple[tuple[str, str], ...] = ()
+    experts: str = "switch_mlp"  # the module of the stacks
+    plus_one: bool = False  # norms that multiply by 1 + w hold the sum
+    like_gguf: Mapping[str, str] = field(default_factory=dict)  # its module for llama.cpp's tensor
+    unquantised: str = NEVER  # matrices of modules that MLX cannot quantise
+    eight_bits: str = NEVER  # modules that have 8 bits in groups of 64, whatever is asked for
+    uncast: str = NEVER  # tensors that keep their type, whatever config.json says
+    model_type: str | None = None  # if it has a class only for the multimodal model
+
+    # What it can compute. Anything else is refused.
+    activations: tuple[str, ...] = ("silu",)
+    scalings: tuple[str, ...] = ("linear", "llama3", "yarn", "longrope")
+    biases: tuple[bool, ...] = (False, True)  # whether attention may lack them, or have them
+    any_head_size: bool = True
+    has_windows: bool = False
+    limits: Callable[["Config"], Limits] = _none
+
+    # How it reads config.json, which gains the family's defaults and the usual resolved values.
+    rope_keys: Literal["rope_scaling", "either", "own"] = "rope_scaling"  # or rope_parameters too
+    config: Callable[["Config"], Values] = _none  # other values, under its keys
+    assumes: Values = field(default_factory=dict)  # where it needs no key to be right
+    needs: Values = field(default_factory=dict)  # with transformers' default for each
+    unread: tuple[str, ...] = ()  # among those that it would gain
+
+
+@dataclass(frozen=True)
+class Family:
+    """Everything about one model_type. Modules are named without `prefix` and ".weight"."""
 
     title: str
-    read_config: Callable[[Fields], Config]
-    defaults: Mapping[str, Any]  # what transformers takes an absent field to be
-    names: Names = field(default_factory=dict)
+    defaults: Values = field(default_factory=dict)  # what transformers takes an absent key to be
+    # The attributes of `Config` that are no plain keys: each a value, or a function of the Config.
+    config: Values = field(default_factory=dict)
+    fixed: Values = field(default_factory=dict)  # keys that are supported with one value only
+    harmless: tuple[str, ...] = ()  # patterns of keys that do not change what the model computes
+
+    tensors: Callable[["Config"], Rows] = lambda _: ()  # in the order of a GGUF file
+    layer: Callable[["Config", int], Rows] = lambda _, __: ()  # for `parts.stack.layers`
     prefix: str = "model."  # checkpoints come with and without it
+    embedding: str = "embed_tokens"
+    head: tuple[str, ...] = ("lm_head",)  # its spellings; none in an encoder
+    copies: tuple[str, ...] = ()  # other names under which the embedding may be saved too
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights
-    architecture: Architecture | str | None = None  # llama.cpp's
-    place: Callable[[Config, "Draft"], None] | None = None
-    harmless: tuple[str, ...] = ()  # keys of config.json that do not change what it computes
-    tasks: tuple[str, ...] = ("generate",)  # the first is the default
+    tasks: tuple[str, ...] = ("generate", "embed")  # the first is the default
 
+    gguf: Graph | Callable[["Config"], Graph] | None = None
+    mlx: Port | None = None
+    view: bool | Callable[["Config"], bool] = False  # whether `DecoderConfig` says all it computes
 
-def expert_names(block: str, gate: str, up: str, down: str) -> Names:
-    """Gated experts under `block`: separate, fused as in transformers 5, or stacked."""
+    @property
+    def architecture(self) -> Graph | None:
+        return self.gguf if self.view and isinstance(self.gguf, Graph) else None
 
-    def spellings(separate: str, usual: str, fused: Saved) -> tuple[str | Saved, ...]:
-        return (
-            f"{block}.experts.{{expert}}.{separate}",
-            fused,
-            Saved(f"{block}.experts.{separate}", stacked=True),
-            Saved(f"{block}.switch_mlp.{usual}", stacked=True),
-        )
-
-    gate_up = f"{block}.experts.gate_up_proj"
-    return {
-        "moe.exp.wg": spellings(gate, "gate_proj", Saved(gate_up, 0, 2, stacked=True)),
-        "moe.exp.w1": spellings(up, "up_proj", Saved(gate_up, 1, 2, stacked=True)),
-        "moe.exp.w2": spellings(
-            down, "down_proj", Saved(f"{block}.experts.down_proj", stacked=True)
-        ),
-    }
-
-
-def spellings_of(names: Names, role: str) -> tuple[Saved, ...]:
-    entry = names.get(role, ())
-    listed = entry if isinstance(entry, tuple) else (entry,)
-    return tuple(Saved(item) if isinstance(item, str) else item for item in listed)
-
-
-def either(*tables: Names) -> Names:
-    """A table that accepts the spellings of all these, and prefers the earlier ones."""
-    roles = dict.fromkeys(role for table in tables for role in table)
-    return {
-        role: tuple(saved for table in tables for saved in spellings_of(table, role))
-        for role in roles
-    }
+    def but(self, title: str, **changes: Any) -> "Family":
+        """A relative, whose keys add to these. It reaches only the runtimes that it names."""
+        added = {
+            name: {**getattr(self, name), **changes.get(name, {})}
+            for name in ("defaults", "config", "fixed")
+        }
+        harmless = (*self.harmless, *changes.get("harmless", ()))
+        plain = replace(self, title=title, gguf=None, mlx=None, view=False)
+        return replace(plain, **{**changes, **added, "harmless": harmless})

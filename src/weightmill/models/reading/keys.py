@@ -1,20 +1,24 @@
-"""The keys of config.json that a family did not read: harmless, or named in a warning."""
+"""The keys of config.json that a family did not read: harmless, or refused."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from weightmill import losses
 from weightmill.models.reading.fields import Fields, shown
 from weightmill.sources.checkpoints.mtp import COUNT_KEYS
 
 MOST_KEYS_SHOWN = 12
+# A test holds each family to every field of its class in this release of transformers.
+TRANSFORMERS = (5, 27)
 
 _HARMLESS = re.compile(
     r"""
     # Notes of the programs that saved or load the checkpoint
     _.* | model_type | architectures | auto_map | .*_version | (torch_)?dtype | name_or_path
     | unsloth.* | transformers\.js_config | is_llama_config | torchscript | use_bfloat16
-    | tf_legacy_loss | custom_pipelines | model_name
+    | tf_legacy_loss | custom_pipelines | model_name | sentence_transformers | language_model_only
+    | (axolotl|trl|peft|swift|llama_?factory|mergekit|liger|use_liger|bitsandbytes|mlx)(_.*)?
     # Read with the weights or with the tokenizer
     | quantization_config | quantization | compression_config | transformers_weights
     | .*_token_(id|ids|index) | tokenizer_class | tokenizer_padding_side
@@ -23,7 +27,8 @@ _HARMLESS = re.compile(
     | .*(dropout|pdrop|layerdrop).* | initializer_(range|factor) | init_std
     | gradient_checkpointing | pretraining_tp | ep_size | .*aux_loss.* | seq_aux | .*z_loss.*
     | router_jitter_noise | finetuning_task | problem_type | id2label | label2id | num_labels
-    | summary_.* | neftune_noise_alpha
+    | summary_.* | neftune_noise_alpha | loss_type | keys_to_ignore_at_inference
+    | use_reentrant.* | hidden_sizes | max_seq_length
     # How transformers runs the model, and what it returns
     | use_cache | cache_implementation | attn_implementation | use_flash_att(n|ention).*
     | chunk_size_feed_forward | num_logits_to_keep | return_dict.*
@@ -48,20 +53,37 @@ _HARMLESS_WHEN_OFF = re.compile(
 )
 
 
-def note_unread(
-    fields: Fields, harmless: Collection[str], outer: Iterable[tuple[str, Any]] = ()
-) -> None:
-    """`outer` are the unread values of a config that holds these fields."""
-    unread = [
-        f"{shown(key)}: {shown(value)}"
-        for key, value in (*fields.unread(), *outer)
-        if key not in (*harmless, *COUNT_KEYS)
+def unknown_keys(unread: Iterable[tuple[str, Any]], harmless: Collection[str]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in unread
+        if not any(re.fullmatch(pattern, key) for pattern in (*harmless, *COUNT_KEYS))
         and not _HARMLESS.fullmatch(key)
         and (value or not _HARMLESS_WHEN_OFF.fullmatch(key))
-    ]
-    if unread:
-        more = f" and {len(unread) - MOST_KEYS_SHOWN} more" * (len(unread) > MOST_KEYS_SHOWN)
-        fields.warn(
-            f"weightmill does not know {', '.join(unread[:MOST_KEYS_SHOWN])}{more} for this "
-            "family, and converts the model as if without. Verify the output."
+    }
+
+
+def other_reader(config: Mapping[str, Any]) -> str | None:
+    """The code that may compute by keys which the transformers that we know would ignore."""
+    if config.get("auto_map"):
+        return "the checkpoint's own code"
+    version = re.match(r"(\d{1,4})\.(\d{1,4})", str(config.get("transformers_version")))
+    if version and (int(version[1]), int(version[2])) > TRANSFORMERS:
+        return f"transformers {version[0]}, which saved it,"
+    return None
+
+
+def refuse_unknown(where: str, unknown: Mapping[str, Any], reader: str | None) -> None:
+    if unknown and reader:
+        listed = [f"{shown(key)}: {shown(value)}" for key, value in unknown.items()]
+        more = f" and {len(listed) - MOST_KEYS_SHOWN} more" * (len(listed) > MOST_KEYS_SHOWN)
+        losses.refuse(
+            "unknown_keys",
+            f"{where}: weightmill does not know {', '.join(listed[:MOST_KEYS_SHOWN])}{more} for "
+            f"this family, and {reader} may compute otherwise with that.",
         )
+
+
+def note_unread(fields: Fields, harmless: Collection[str], config: Mapping[str, Any] = {}) -> None:
+    """`config` is the whole one, of which `fields` are a part."""
+    refuse_unknown(fields.where, unknown_keys(fields.unread(), harmless), other_reader(config))

@@ -1,23 +1,36 @@
 """The door through which a checkpoint becomes a model of its family."""
 
+import math
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from weightmill import models
 from weightmill.errors import Problems, WeightmillError, WrongTarget, warn
 from weightmill.models.decoder.anatomy import contradictions
-from weightmill.models.decoder.gather import gather
 from weightmill.models.decoder.model import Decoder, DecoderConfig
+from weightmill.models.reading.config import Config
 from weightmill.models.reading.context import with_context
-from weightmill.models.reading.family import Family
+from weightmill.models.reading.family import Family, Graph
 from weightmill.models.reading.fields import Fields, shown
-from weightmill.models.reading.keys import note_unread
+from weightmill.models.reading.keys import other_reader, refuse_unknown, unknown_keys
+from weightmill.models.reading.rows import Found, find
 from weightmill.models.reading.task import task_of
+from weightmill.models.reading.tying import is_tied
+from weightmill.models.reading.view import decoder_view, view_config
 from weightmill.models.reading.weights import Weights
-from weightmill.models.reading.wrapper import Wrapper
+from weightmill.models.reading.wrapper import (
+    TEXT_PREFIXES,
+    Layout,
+    Nested,
+    Tensors,
+    Wrapper,
+    in_towers,
+)
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.tensors.recipes.tensor import Tensor
@@ -31,25 +44,23 @@ FAMILIES = tuple(
 )
 # The file for Mistral's own layout, which has params.json in place of config.json.
 CONSOLIDATED = "mistral_consolidated"
+NATIVE = "parlz_gpt_moe"  # which a .pap header describes, and transformers lacks
 
 
-@dataclass(frozen=True)
-class Opened:
-    """A model whose config is sound, and whose tensors are still to be taken."""
-
-    family: Family[Any]
-    config: Any  # as the family reads it
-    saved: Weights
-    task: str
-
-
-def load_family(model_type: str) -> Family[Any] | Wrapper:
-    """`model_type` is one of `FAMILIES`. No other family's file is imported."""
-    family: Family[Any] | Wrapper = import_module(f"{models.__name__}.{model_type}").FAMILY
+def load_family(model_type: str) -> Family | Wrapper:
+    """`model_type` is one of `FAMILIES`. Only its file and its ancestors' are imported."""
+    family: Family | Wrapper = import_module(f"{models.__name__}.{model_type}").FAMILY
     return family
 
 
-def family_of(checkpoint: Checkpoint) -> tuple[Family[Any], Mapping[str, Any], Wrapper | None]:
+@cache
+def view_graphs() -> dict[str, Graph]:
+    """By name, the graphs of the families that have the decoder view."""
+    tables = [each for each in map(load_family, FAMILIES) if isinstance(each, Family)]
+    return {t.gguf.name: t.gguf for t in tables if t.view and isinstance(t.gguf, Graph)}
+
+
+def family_of(checkpoint: Checkpoint) -> tuple[Family, Mapping[str, Any], Wrapper | None]:
     """The family of the language model, its part of the config, and what wraps it."""
     config = {"model_type": CONSOLIDATED} if is_consolidated(checkpoint) else checkpoint.config
     outer = _named(checkpoint, config)
@@ -57,12 +68,12 @@ def family_of(checkpoint: Checkpoint) -> tuple[Family[Any], Mapping[str, Any], W
         return outer, config, None
     config = outer.config(checkpoint)
     inner = _named(checkpoint, config)
-    if isinstance(inner, Wrapper):
+    if not isinstance(inner, Family):
         raise WrongTarget(f"{checkpoint.label} nests a {inner.title} as its text model.")
     return inner, config, outer
 
 
-def _named(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Family[Any] | Wrapper:
+def _named(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Family | Wrapper:
     model_type = config.get("model_type")
     if isinstance(model_type, str) and (name := model_type.replace("-", "_")) in FAMILIES:
         return load_family(name)
@@ -75,34 +86,55 @@ def _named(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Family[Any] | W
     raise WrongTarget(f"{checkpoint.label} {cause}. Supported: {', '.join(FAMILIES)}.")
 
 
-def read_config(checkpoint: Checkpoint, context_length: int | None = None) -> Any:
-    """The config in its family's own class."""
+def read_config(
+    checkpoint: Checkpoint, context_length: int | None = None, tensors: Tensors | None = None
+) -> Config:
+    """Every fault of the config is refused at once. The tensors are not checked yet."""
     (family, values, wrapper), problems = family_of(checkpoint), Problems()
+    tensors = checkpoint.tensors if tensors is None else tensors
+    if wrapper:
+        own = {name: each for name, each in tensors.items() if not in_towers(wrapper, name)}
+        tensors = wrapper.tensors(checkpoint, own)
+    prefixes = TEXT_PREFIXES if isinstance(wrapper, Nested) else ()
     fields = Fields(values, f"config.json of {checkpoint.label}", problems, family.defaults)
-    config = family.read_config(fields)
-    if family.names and not fields.flag("is_causal", True):
-        config = replace(config, causal=False)
-    elif "generate" in family.tasks and not fields.flag("is_causal", True):
-        fields.unsupported(f"is_causal is false, and {family.title} is supported as causal only.")
-    fields.known("is_causal")
+    c = Config(family, fields, Weights(family, checkpoint, tensors, prefixes))
+    c.entries()
+    for key, value in family.fixed.items():
+        if (found := fields.get(key, value)) != value:
+            fields.unsupported(f"{key} is {shown(found)}, and only {shown(value)} is supported.")
     problems.raise_if_any()
-    if isinstance(config, DecoderConfig):
-        for contradiction in contradictions(config):
-            problems.add(f"{fields.where}: {contradiction}. Correct the file.")
-        problems.raise_if_any()
-        config = _without_idle_windows(config, max(config.max_seq_len, context_length or 0))
-    note_unread(fields, family.harmless, wrapper.unread(checkpoint) if wrapper else ())
-    for warning in dict.fromkeys(fields.warnings):
-        warn(warning)
+    for contradiction in contradictions(c) if "rope" in family.config else ():
+        problems.add(f"{fields.where}: {contradiction}. Correct the file.")
+    problems.raise_if_any()
+    c.is_read = True
+    if any(c.sliding_windows):
+        _drop_idle_windows(c, max(c.max_seq_len, context_length or 0))
+    else:
+        c.sliding_windows = ()
+
+    outer = wrapper.unread(checkpoint) if isinstance(wrapper, Nested) else ()
+    reader = "its makers' code" if isinstance(wrapper, Layout) else other_reader(checkpoint.config)
+    unknown = unknown_keys((*fields.unread(), *outer), family.harmless)
+    refuse_unknown(fields.where, unknown, reader or other_reader(values))
+    return c
+
+
+def native_config(header: Mapping[str, Any], path: Path) -> DecoderConfig:
+    """What the header of a .pap file says by itself."""
+    table, problems = load_family(NATIVE), Problems()
+    assert isinstance(table, Family)
+    fields = Fields({**header, "model_type": NATIVE}, f"The header of {path}", problems)
+    saved = Weights(table, Checkpoint(str(path), path, {}, {}, {}, {}, ()), {})
+    config = view_config(Config(table, fields, saved))
+    problems.raise_if_any()
     return config
 
 
-def _without_idle_windows(config: DecoderConfig, context: int) -> DecoderConfig:
+def _drop_idle_windows(c: Config, context: int) -> None:
     """A window that spans the whole context is no window, and so bars no format."""
-    if config.window_rope:  # The windows also say which layers have it.
-        return config
-    windows = tuple(size if size < context else 0 for size in config.sliding_windows)
-    return replace(config, sliding_windows=windows if any(windows) else ())
+    if not c.window_rope:  # or the windows also say which layers have that
+        windows = tuple(size if size < context else 0 for size in c.sliding_windows)
+        c.sliding_windows = windows if any(windows) else ()
 
 
 def check_small_files(checkpoint: Checkpoint, problems: Problems) -> None:
@@ -116,46 +148,84 @@ def check_small_files(checkpoint: Checkpoint, problems: Problems) -> None:
 
 def open_model(
     checkpoint: Checkpoint,
-    tensors: Mapping[str, Tensor],
+    tensors: Tensors,
     context_length: int | None = None,
     task: str | None = None,
-) -> Opened:
+) -> Config:
     """`tensors` are the checkpoint's, with FP8 widened and any adapter merged."""
-    family, _, wrapper = family_of(checkpoint)
     try:
-        config = read_config(checkpoint, context_length)
+        c = read_config(checkpoint, context_length, tensors)
     except WrongTarget:
         raise
     except WeightmillError:
         check_small_files(checkpoint, problems := Problems())
         problems.raise_if_any()
         raise
-    if wrapper:
-        tensors = wrapper.tensors(checkpoint, tensors)
-    saved = Weights(family, checkpoint, tensors, wrapper.prefixes if wrapper else ())
-    return Opened(family, config, saved, task_of(family, checkpoint, task))
+    c.task = task_of(c.table, checkpoint, task)
+    embedding, heads = f"{c.table.embedding}.weight", [f"{name}.weight" for name in c.table.head]
+    for copy in c.table.copies:
+        if not is_tied(c.saved, embedding, f"{copy}.weight"):
+            raise WrongTarget(f"{checkpoint.label} has an embedding of its own in {copy}.")
+    head = next(filter(c.saved.has, heads), None)
+    if head is None:
+        c.tied = c.tied or c.task != "generate"
+    elif c.tied:
+        c.tied = is_tied(c.saved, embedding, head)
+    return c
+
+
+def found_in(c: Config) -> Iterator[Found]:
+    """The checkpoint's tensors for each row. `c.saved` then reports what is wrong with them."""
+    rows = c.table.tensors(c)
+    if c.table.mlx and c.table.mlx.plus_one and c.saved.is_from_mlx:
+        rows = (replace(row, plus_one=False) for row in rows)  # MLX has added it.
+    return find(rows, c.saved)
+
+
+def towers_note(checkpoint: Checkpoint) -> str | None:
+    """What to say of an output that holds only the text model, if the source has more."""
+    wrapper = family_of(checkpoint)[2]
+    if wrapper and any(in_towers(wrapper, name) for name in checkpoint.tensors):
+        return f"The output is the text model of {checkpoint.label}, a {wrapper.title}."
+    return None
+
+
+def expected_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """By the config alone, the names and shapes of the weights. They cannot be read."""
+    c = open_model(checkpoint, {})
+    c.saved.most_missing = math.inf
+    list(found_in(c))
+    named = {
+        name if name.startswith(c.table.head) else c.table.prefix + name: tensor
+        for name, tensor in c.saved.stand_ins.items()
+    }
+    return {name: Tensor(name, each.dtype, each.shape) for name, each in named.items()}
 
 
 def read_decoder(
     checkpoint: Checkpoint,
-    tensors: Mapping[str, Tensor],
+    tensors: Tensors,
     context_length: int | None = None,
     task: str | None = None,
 ) -> Decoder:
     """The decoder view, for the formats that compute with it."""
     family, _, _ = family_of(checkpoint)
-    if not family.names:
+    c = open_model(checkpoint, tensors, context_length, task) if family.view else None
+    if c is None or (callable(family.view) and not family.view(c)):
         raise WrongTarget(
             f"{checkpoint.label} is of the {family.title} family, whose computation this format "
             "cannot express."
         )
-    model = open_model(checkpoint, tensors, context_length, task)
-    if model.task != "generate":
+    if c.task != "generate":
         raise WrongTarget(
-            f"The task of {checkpoint.label} is to {model.task}, and this format only generates "
+            f"The task of {checkpoint.label} is to {c.task}, and this format only generates "
             "text. Set task=generate to convert it as a plain language model."
         )
-    config, canonical = gather(model.config, model.saved)
-    vocabulary = model.saved.finish(config.vocab_size)
-    decoder = Decoder(config, canonical, vocabulary, tuple(model.saved.checks))
-    return with_context(decoder, context_length)
+    found = list(found_in(c))
+    vocabulary = c.saved.finish(c.vocab_size)
+    if note := towers_note(checkpoint):
+        warn(f"{note} It reads only text.")
+    config, canonical = decoder_view(c, found)
+    return with_context(
+        Decoder(config, canonical, vocabulary, tuple(c.saved.checks)), context_length
+    )

@@ -1,9 +1,6 @@
 """What a model is used for: generate, embed or rerank."""
 
-from typing import Any
-
 from weightmill.errors import WeightmillError, WrongTarget, warn
-from weightmill.models.gguf.names import Architecture
 from weightmill.models.reading.family import Family
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.modules import modules_of
@@ -12,11 +9,9 @@ from weightmill.sources.checkpoints.reranker import is_qwen3_reranker
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
-def task_of(family: Family[Any], checkpoint: Checkpoint, asked: str | None) -> str:
+def task_of(family: Family, checkpoint: Checkpoint, asked: str | None) -> str:
     """`asked` is the setting."""
     tasks = family.tasks
-    if isinstance(family.architecture, Architecture) and checkpoint.pap is None:
-        tasks = tuple(dict.fromkeys((*tasks, "embed")))  # llama.cpp pools any decoder's states
     offer = f"The tasks of the {family.title} family are: {', '.join(tasks)}."
     if asked is not None:
         if asked not in tasks:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from weightmill.errors import warn
 from weightmill.models.reading.weights import Weights
 from weightmill.tensors.recipes.equality import SameValues, same_values
 
@@ -25,10 +24,6 @@ def is_tied(saved: Weights, embedding_name: str, head_name: str) -> bool:
             # The layout is wanted before the download. Plan for what the config says, and check it.
             saved.checks.append(SameValues(embedding, head))
         elif not same_values(embedding, head):
-            warn(
-                f"The config.json of {checkpoint.label} ties the head to the embedding, but "
-                f"{head.name} differs from {embedding.name}. Both are kept, as in transformers."
-            )
-            return False
+            return False  # as in transformers
     saved.ignore(head_name)
     return True

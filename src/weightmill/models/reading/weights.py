@@ -1,20 +1,17 @@
 """A checkpoint's tensors as a family takes them, with an account of every one."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, warn
-from weightmill.models.reading.family import Family, Saved, either, expert_names, spellings_of
+from weightmill.models.reading.family import Family
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
-from weightmill.tensors.recipes.arithmetic import add_one
 from weightmill.tensors.recipes.recipe import Recipe
 from weightmill.tensors.recipes.tensor import Tensor
-from weightmill.tensors.recipes.views import reshape, slice_rows, split, transpose
 
 # Left by DistributedDataParallel and torch.compile, in any order.
 WRAPPERS = r"(?:module\.|_orig_mod\.)*"
@@ -23,15 +20,8 @@ MOST_NAMES_SHOWN = 8
 # A config that is not its checkpoint's can ask for millions of tensors.
 MOST_MISSING = 1 << 14
 
-_EXPERTS = either(
-    expert_names("", "gate_proj", "up_proj", "down_proj"),
-    expert_names("", "w1", "w3", "w2"),
-    {
-        "moe.exp.wg": Saved(".input_linear", 0, 2, stacked=True),
-        "moe.exp.w1": Saved(".input_linear", 1, 2, stacked=True),
-        "moe.exp.w2": Saved(".output_linear", stacked=True),
-    },
-)
+# The first BERT checkpoints kept TensorFlow's names.
+OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 class Weights:
@@ -42,7 +32,7 @@ class Weights:
 
     def __init__(
         self,
-        family: Family[Any],
+        family: Family,
         checkpoint: Checkpoint,
         tensors: Mapping[str, Tensor],
         prefixes: Sequence[str] = (),
@@ -52,7 +42,9 @@ class Weights:
         self.mtp = mtp_prefixes(checkpoint.config, tensors)  # as saved, of the layers present
         starts = "|".join(map(re.escape, sorted((*prefixes, family.prefix), key=len, reverse=True)))
         prefix = re.compile(f"^{WRAPPERS}(?:{starts})?{WRAPPERS}")
-        self._saved_as = {prefix.sub("", name): name for name in sorted(tensors)}
+        self._saved_as = {_modern(prefix.sub("", name)): name for name in sorted(tensors)}
+        self.stand_ins: dict[str, Tensor] = {}  # for those missing, by their first spelling
+        self.most_missing: float = MOST_MISSING
         self._used: set[str] = set()
         self._missing: list[Sequence[str]] = []
         self._unfit: dict[str, list[str]] = {}
@@ -61,6 +53,11 @@ class Weights:
     @property
     def is_faulty(self) -> bool:
         return bool(self._missing or self._unfit)
+
+    @property
+    def is_from_mlx(self) -> bool:
+        """Whether its convolutions show that mlx-lm has rearranged the tensors."""
+        return any(has_channels_last(t) for name, t in self._tensors.items() if "conv" in name)
 
     def has(self, name: str) -> bool:
         return name in self._saved_as
@@ -82,7 +79,8 @@ class Weights:
         saved_name = next(filter(None, map(self._saved_as.get, names)), None)
         if saved_name is None:
             self._missing.append(names)
-            if len(self._missing) > MOST_MISSING:
+            self.stand_ins[names[0]] = Tensor(names[0], dtype or "F32", shape)
+            if len(self._missing) > self.most_missing:
                 self._report_missing(problems := Problems())
                 problems.raise_if_any()
         else:
@@ -93,54 +91,6 @@ class Weights:
             if is_new:
                 self._unfit.setdefault(complaint, []).append(saved_name)
         return Tensor(names[0], dtype or "F32", shape)
-
-    def cut(
-        self,
-        spellings: Iterable[tuple[Saved, str]],
-        shape: tuple[int, ...],
-        *,
-        ending: str = ".weight",
-        expert: int = 0,
-        experts: int = 1,
-        qkv: Sequence[int] = (),
-    ) -> Tensor:
-        """A tensor that may be saved fused, stacked or transposed, given each spelling's module."""
-        tried = []
-        for saved, name in _candidates(spellings, ending):
-            if name not in self._saved_as:
-                tried.append(name)
-                continue
-            sizes = qkv if saved.qkv else [shape[0]] * saved.parts
-            whole = (sum(sizes), *shape[1:])[:: -1 if saved.transposed else 1]
-            tensor = self.take(name, *((experts, *whole) if saved.stacked else whole))
-            if saved.transposed and len(shape) > 1:
-                tensor = transpose(tensor)
-            if saved.stacked:
-                start = expert * sum(sizes) + sum(sizes[: saved.part])
-                return reshape(slice_rows(tensor, start, start + shape[0]), shape)
-            if saved.parts > 1:
-                return split(tensor, *sizes)[saved.part]
-            return add_one(tensor) if saved.less_one else tensor
-        return self.take(tried, *shape)
-
-    def experts(self, block: str, count: int, width: int, d_model: int) -> list[list[Tensor]]:
-        """The gate, up and down matrices under `block`, each by expert, in any spelling."""
-        shapes = {"wg": (width, d_model), "w1": (width, d_model), "w2": (d_model, width)}
-        found = []
-        for matrix, shape in shapes.items():
-            table = spellings_of(_EXPERTS, f"moe.exp.{matrix}")
-            found.append(
-                [
-                    self.cut(
-                        ((saved, block + saved.module.format(expert=expert)) for saved in table),
-                        shape,
-                        expert=expert,
-                        experts=count,
-                    )
-                    for expert in range(count)
-                ]
-            )
-        return found
 
     def vocabulary(self, rows: int) -> Vocabulary:
         """The tokenizer, padded to the rows of the embedding."""
@@ -195,7 +145,7 @@ class Weights:
         names = []
         for shorts in self._missing:
             short = next((s for s in shorts if NUMBER.sub("", s) in prefixes), shorts[0])
-            outer = short.startswith("lm_head.")
+            outer = short.startswith(self.family.head)
             names.append(prefixes.get(NUMBER.sub("", short), "" if outer else usual) + short)
         problems.add(
             f"{self.checkpoint.label} lacks {_listed(list(dict.fromkeys(names)))}. Its config.json "
@@ -204,12 +154,14 @@ class Weights:
         )
 
 
-def _candidates(spellings: Iterable[tuple[Saved, str]], ending: str) -> Iterator[tuple[Saved, str]]:
-    for saved, module in spellings:
-        yield saved, module + ending
-        if saved.stacked:
-            # transformers keeps stacked experts as bare parameters.
-            yield saved, module
+def has_channels_last(kernels: Tensor | None) -> bool:
+    return kernels is not None and len(kernels.shape) == 3 and kernels.shape[1] > kernels.cols == 1
+
+
+def _modern(name: str) -> str:
+    for old, new in OLD_NORMS.items():
+        name = name.replace(old, new)
+    return name
 
 
 def _unfit(tensor: Tensor, shape: tuple[int, ...], dtype: str | None) -> str | None:

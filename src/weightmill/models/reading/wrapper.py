@@ -1,14 +1,15 @@
 """A checkpoint that holds a model of another family: nested, or in a layout of its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from weightmill.errors import WeightmillError, warn
+from weightmill.errors import WeightmillError
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.tensors.recipes.tensor import Tensor
 
 Tensors = Mapping[str, Tensor]
+TIE = "tie_word_embeddings"
 
 # Where the releases of transformers have kept the text model of a multimodal one.
 TEXT_PREFIXES = (
@@ -19,7 +20,7 @@ TEXT_PREFIXES = (
     "model.text_model.",
     "text_model.",
 )
-# Of an outer config: what `nested` reads, and what shapes only the towers and their projectors.
+# Of an outer config: what `Nested` reads, and what shapes only the towers and their projectors.
 _OUTER_KEYS = (
     *("text_config", "tie_word_embeddings", "is_causal", "vocab_size"),
     *("vision_config", "audio_config", "perceiver_config", "vision_feature_layer"),
@@ -30,48 +31,58 @@ _OUTER_KEYS = (
 
 
 @dataclass(frozen=True)
-class Wrapper:
+class Layout:
+    """Files and names of their own, which these functions turn into transformers'."""
+
     title: str
-    config: Callable[[Checkpoint], Mapping[str, Any]]  # the inner model's, with its model_type
-    tensors: Callable[[Checkpoint, Tensors], Tensors]  # the inner model's, out of all
-    prefixes: tuple[str, ...] = ()  # which its names may have, besides its family's
-    # The keys of the outer config, with their values, that neither model is known to take.
-    unread: Callable[[Checkpoint], Iterable[tuple[str, Any]]] = lambda _: ()
+    config: Callable[[Checkpoint], Mapping[str, Any]]  # with the inner model's model_type
+    tensors: Callable[[Checkpoint, Tensors], Tensors]
+    towers: tuple[str, ...]  # the modules that serve other media
 
 
-def nested(
-    title: str, text_type: str, towers: tuple[str, ...], *, tied: bool, projector: bool = False
-) -> Wrapper:
-    """A text model in text_config, beside the modules in `towers`, which serve other media.
+@dataclass(frozen=True)
+class Nested:
+    """A text model in text_config, beside modules that serve other media."""
 
-    `text_type` and `tied` are transformers' defaults. `projector` says that the towers can
-    become mmproj.gguf.
-    """
-    starts = tuple(f"{outer}{tower}." for tower in towers for outer in ("", "model."))
+    title: str
+    text_type: str  # transformers' default for the text model's model_type
+    towers: tuple[str, ...]
+    tied: bool = False  # transformers' default
+    lifted: tuple[str, ...] = ()  # keys of vision_config that the text model's table reads
+    harmless: tuple[str, ...] = ()  # keys of the outer config
+    mlx: tuple[str, ...] = ()  # the text models that mlx-lm loads inside it
+    mlx_vocab_size: int = 0  # if mlx-lm puts this in place of the text model's, unless told
 
-    def config(checkpoint: Checkpoint) -> Mapping[str, Any]:
-        outer, text = checkpoint.config, checkpoint.config.get("text_config") or {}
+    def config(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        outer, text = checkpoint.config, checkpoint.config.get("text_config")
+        if text is None:  # Older configs have the text model's keys outside.
+            text = {k: v for k, v in outer.items() if k not in (*_OUTER_KEYS, *self.harmless)}
+            text |= {"model_type": self.text_type, "vocab_size": outer.get("vocab_size")}
         if not isinstance(text, Mapping):
             raise WeightmillError(f"config.json of {checkpoint.label}: text_config is no object.")
         # The head belongs to the outer model, so the outer config has the first word on it.
         # Mistral Small 3.1 says nothing, and has a head of its own although the default is tied.
-        usual = tied and not any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
-        tie = outer.get("tie_word_embeddings", text.get("tie_word_embeddings", usual))
+        has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
+        tie = outer.get(TIE, text.get(TIE, self.tied and not has_head))
+        vision = outer["vision_config"] if isinstance(outer.get("vision_config"), dict) else {}
+        lifted = {key: vision[key] for key in self.lifted if key in vision}
         causal = {"is_causal": outer["is_causal"]} if "is_causal" in outer else {}
-        return {"model_type": text_type, **causal, **text, "tie_word_embeddings": tie}
+        return {"model_type": self.text_type, **causal, **text, **lifted, TIE: tie}
 
-    def tensors(checkpoint: Checkpoint, found: Tensors) -> Tensors:
-        kept = {name: tensor for name, tensor in found.items() if not name.startswith(starts)}
-        if len(kept) < len(found):
-            rest = "Build output/mmproj.gguf for the rest." if projector else "It reads only text."
-            warn(f"The output is the text model of {checkpoint.label}, a {title}. {rest}")
-        return kept
+    def tensors(self, checkpoint: Checkpoint, found: Tensors) -> Tensors:
+        return found
 
-    def unread(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
-        text = config(checkpoint)
+    def unread(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+        """The keys of the outer config, with their values, that neither model is known to take."""
+        text = self.config(checkpoint)
         for key, value in checkpoint.config.items():
             # Some programs repeat the text model's fields outside it.
-            if key not in _OUTER_KEYS and value not in (None, text.get(key)):
+            if key not in (*_OUTER_KEYS, *self.harmless) and value not in (None, text.get(key)):
                 yield key, value
 
-    return Wrapper(title, config, tensors, TEXT_PREFIXES, unread)
+
+Wrapper = Layout | Nested
+
+
+def in_towers(wrapper: Wrapper, name: str) -> bool:
+    return name.removeprefix("model.").startswith(tuple(f"{tower}." for tower in wrapper.towers))

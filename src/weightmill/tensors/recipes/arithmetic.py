@@ -42,6 +42,20 @@ class NegatedExp(Tensor):
         return np.array(values).astype(np.float32).reshape(logs.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class Difference(Tensor):
+    source: Tensor
+    less: Tensor
+
+    def read(self, rows: range, cols: range) -> Array:
+        first, second = (each.read(rows, cols) for each in (self.source, self.less))
+        return first.astype(np.float32) - second.astype(np.float32)
+
+
+def subtract(tensor: Tensor, less: Tensor) -> Tensor:
+    return Difference(tensor.name, "F32", tensor.shape, tensor, less)
+
+
 def add_one(tensor: Tensor) -> Tensor:
     """The weight of a norm that multiplies by 1 + w."""
     return Shifted(tensor.name, "F32", tensor.shape, tensor, 1.0)

@@ -1,0 +1,1 @@
+"""Entries and rows that the families' tables share."""

@@ -1,0 +1,86 @@
+"""Layers with a state: short convolutions and Mamba-2."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from weightmill.models.reading.config import Config
+from weightmill.models.reading.family import Limits, Values
+from weightmill.models.reading.rows import Weight, zero_bias
+from weightmill.models.reading.weights import Weights, has_channels_last
+from weightmill.tensors.recipes.arithmetic import negated_exp
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import reshape
+
+
+@dataclass(frozen=True)
+class Mamba:
+    inner: int  # the width of all heads
+    heads: int
+    groups: int
+    d_state: int
+    d_conv: int
+    conv_bias: bool
+
+
+def both_kinds(c: Config) -> Limits:
+    """A hybrid's graph aborts on the inputs of the kind of layer that the model lacks."""
+    words = "layers of one kind only (it needs both attention and recurrent layers)"
+    return {words: len(set(c.attends)) < 2}
+
+
+def convolution(
+    module: str,
+    channels: int,
+    length: int,
+    name: str,
+    step: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+) -> Weight:
+    """The kernels of a Conv1d that treats each channel alone. `step` gets them as a matrix."""
+    return Weight(
+        module,
+        (channels, 1, length),
+        name,
+        read=_kernels,
+        step=lambda kernels: step(reshape(kernels, (channels, length))),
+        f32=True,
+    )
+
+
+def _kernels(saved: Weights, row: Weight) -> list[Tensor]:
+    name, (channels, _, length) = f"{row.modules[0]}.weight", row.shape
+    shape = (channels, length, 1) if has_channels_last(saved.peek(name)) else row.shape
+    return [reshape(saved.take(name, *shape), row.shape)]
+
+
+def state_fields(d_conv: int, d_state: int, groups: int, heads: int, inner: int) -> Values:
+    return {
+        "ssm.conv_kernel": d_conv,
+        "ssm.state_size": d_state,
+        "ssm.group_count": groups,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": inner,
+    }
+
+
+def mamba_fields(m: Mamba) -> Values:
+    return state_fields(m.d_conv, m.d_state, m.groups, m.heads, m.inner)
+
+
+def mamba(c: Config, m: Mamba) -> list[Weight]:
+    """Mamba-2's mixer, to be put `within` its module."""
+    channels = m.inner + 2 * m.groups * m.d_state
+    as_column = partial(reshape, shape=(m.heads, 1))
+    by_group = partial(reshape, shape=(m.groups, m.inner // m.groups))
+    by_head = partial(Weight, shape=(m.heads,), ending="", f32=True)
+    return [
+        Weight("in_proj", (m.inner + channels + m.heads, c.d_model), "ssm_in"),
+        convolution("conv1d", channels, m.d_conv, "ssm_conv1d"),
+        Weight("conv1d.bias", (channels,), "ssm_conv1d", when=m.conv_bias, ending=".bias"),
+        zero_bias("ssm_conv1d", channels, when=not m.conv_bias),
+        Weight("dt_bias", (m.heads,), "ssm_dt", ending=".bias"),
+        by_head("A_log", name="ssm_a", step=lambda logs: as_column(negated_exp(logs))),
+        by_head("D", name="ssm_d", step=as_column),
+        Weight("norm", (m.inner,), "ssm_norm", step=by_group, f32=True),
+        Weight("out_proj", (c.d_model, m.inner), "ssm_out"),
+    ]
