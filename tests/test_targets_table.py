@@ -15,7 +15,7 @@ from weightmill.errors import WrongTarget
 from weightmill.models.reading.registry import FAMILIES
 from weightmill.targets import TARGETS
 
-OTHERS = {"phi": {}, "olmoe": {"num_experts": 4, "num_experts_per_tok": 2}}
+OTHERS = {"stablelm": {}, "phimoe": {"num_local_experts": 4, "num_experts_per_tok": 2}}
 # The first row of each family is its usual form.
 ROWS = {row.model_type.replace("-", "_"): row for row in reversed(all_rows().values())}
 # Where that row differs from the published models in a way that mlx-lm cannot follow.
@@ -72,7 +72,8 @@ def offers_of(model_type, folder, targets):
 
 def test_the_table_has_every_family_and_target():
     assert table().keys() == {*FAMILIES, "whisper", *OTHERS}
-    targets = TARGETS.keys() - {"imatrix.gguf", "release"}  # which are made of model.gguf
+    # These follow model.gguf, or take any checkpoint that transformers loads.
+    targets = TARGETS.keys() - {"imatrix.gguf", "release", "adapter.gguf", "calibration", "vllm"}
     assert all(row.keys() == targets for row in table().values())
 
 
@@ -81,7 +82,8 @@ def test_each_cell_is_true(tmp_path, model_type):
     row = table()[model_type]
     possible = {target for target in row if row[target]}
     expected = {target: None if row[target] else possible for target in row}
-    assert offers_of(model_type, tmp_path, row) == expected
+    offers = offers_of(model_type, tmp_path, row)
+    assert {target: each and each & row.keys() for target, each in offers.items()} == expected
 
 
 def test_a_pap_file_gives_its_familys_file_targets(tmp_path):

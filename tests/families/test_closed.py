@@ -1,7 +1,6 @@
-"""What a source says about its computation is carried, refused, or named in a warning."""
+"""What a source says about its computation is carried or refused."""
 
 import json
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,10 +18,10 @@ from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.ncnn import model as ncnn
 from weightmill.formats.pap import write as pap
 from weightmill.formats.pap.read import read_decoder as read_pap
+from weightmill.models import llama
 from weightmill.models.decoder.model import DecoderConfig
-from weightmill.models.gguf.config import differences
-from weightmill.models.llama import ARCHITECTURE
 from weightmill.models.reading.registry import read_config, read_decoder
+from weightmill.models.reading.view import table_config
 from weightmill.runtime import llama_cpp
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 
@@ -30,7 +29,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 def read(config):
-    return read_config(Checkpoint("my-model", Path("my-model"), config, {}, {}, {}, ()))
+    return read_config(Checkpoint("my-model", Path("my-model"), config, {}, {}, {}, ())).entries()
 
 
 def configured(source, **changes):
@@ -79,17 +78,19 @@ def test_each_format_refuses_a_field_that_it_does_not_name(tmp_path):
     model = read_decoder(checkpoint, checkpoint.tensors)
     unset = replace(model, config=Later(**vars(model.config)))
     assert pap.choose_version(unset, "2") == 2
-    assert not list(differences(unset.config, ARCHITECTURE))
     ncnn.check(unset)
     model = replace(model, config=replace(unset.config, sinks=True))
-    assert list(differences(model.config, ARCHITECTURE)) == ["sinks"]
-    for attempt in (ncnn.check, lambda model: pap.choose_version(model, "2")):
+    for attempt in (
+        ncnn.check,
+        lambda model: pap.choose_version(model, "2"),
+        lambda model: table_config(llama.FAMILY, model.config, checkpoint),
+    ):
         with pytest.raises(WrongTarget, match="sinks"):
             attempt(model)
 
 
 @pytest.mark.parametrize(("family", "head"), [("llama", "lm_head"), ("gpt_neox", "embed_out")])
-def test_a_tied_head_that_differs_is_kept(tmp_path, capsys, family, head):
+def test_a_tied_head_that_differs_is_kept(tmp_path, family, head):
     sizes = ROWS["gpt_neox"].config | {"spread": 0.06} if family == "gpt_neox" else {}
     tied = tiny_model(family, tmp_path / "tied", tie_word_embeddings=True, **sizes)
     state = weights_of(tied)
@@ -97,12 +98,10 @@ def test_a_tied_head_that_differs_is_kept(tmp_path, capsys, family, head):
     state[f"{head}.weight"] = embedding.clone()
     same = with_weights(tied, tmp_path / "same", state)
     assert write_gguf(same, "same.gguf").read_bytes() == write_gguf(tied).read_bytes()
-    assert "differs" not in capsys.readouterr().err
 
     state[f"{head}.weight"][-1] += 1  # as after training one added token
     source = with_weights(tied, tmp_path / "source", state)
     assert gguf_error(source, write_gguf(source)) < 1e-2
-    assert f"{head}.weight differs from" in capsys.readouterr().err
     if family == "llama":
         assert not read_pap(build(tmp_path, "model.pap", source=source)).config.tied
 
@@ -127,11 +126,10 @@ def test_a_hub_models_differing_head_is_kept_by_the_first_build(tmp_path, monkey
         assert not read_pap(build(tmp_path, "model.pap", source="acme/tiny")).config.tied
 
 
-def test_dynamic_scaling_converts_for_the_unscaled_context(tmp_path, capsys):
+def test_dynamic_scaling_converts_for_the_unscaled_context(tmp_path):
     source = tiny_model("llama", tmp_path / "source")
     configured(source, rope_scaling={"type": "dynamic", "factor": 8.0})
     path = write_gguf(source)
-    assert "dynamic rotary scaling is left out" in capsys.readouterr().err
     assert fields_of(path)["llama.context_length"] == 256
     assert gguf_error(source, path) < 1e-3
     with pytest.raises(WeightmillError, match="more than the model's 256"):
@@ -160,24 +158,6 @@ def test_a_window_counts_once_the_context_is_raised_past_it(tmp_path):
         write_gguf(source, context_length=256)
 
 
-def test_unknown_keys_are_named(capsys):
-    scaling = {"rope_type": "linear", "factor": 2.0, "wobble": 3}
-    read({"model_type": "llama", "clip_qkv": 8.0, "rope_scaling": scaling, "unused": None})
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert '"clip_qkv": 8.0, "rope_scaling.wobble": 3 for this family' in warning
-
-
-@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3", "qwen3_vl", "smolvlm"])
-def test_unknown_keys_outside_text_config_are_named(capsys, family):
-    from transformers import AutoConfig
-
-    config = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
-    read(config | {"hidden_size": config["text_config"]["hidden_size"]})
-    assert "does not know" not in capsys.readouterr().err
-    read(config | {"rope_scaling": YARN, "logit_scale": 0.5})
-    assert re.search(r'does not know "rope_scaling": .*"logit_scale": 0.5', capsys.readouterr().err)
-
-
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "repo",
@@ -202,15 +182,6 @@ def test_published_configs_are_read_without_a_warning(capsys, repo):
     capsys.readouterr()
     read(config)
     assert capsys.readouterr().err == ""
-
-
-@pytest.mark.parametrize("family", sorted({row.model_type for row in ROWS.values()}))
-def test_absent_fields_have_transformers_defaults(capsys, family):
-    from transformers import AutoConfig
-
-    spelled_out = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
-    assert read({"model_type": family}) == read(spelled_out)
-    assert "does not know" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

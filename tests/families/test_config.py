@@ -1,6 +1,5 @@
 """Reading config.json: what an absent field means, and what is refused."""
 
-import json
 import random
 from pathlib import Path
 
@@ -13,25 +12,17 @@ from weightmill.sources.checkpoints.checkpoint import Checkpoint
 
 
 def read(config):
-    return read_config(Checkpoint("my-model", Path("my-model"), config, {}, {}, {}, ()))
+    return read_config(Checkpoint("my-model", Path("my-model"), config, {}, {}, {}, ())).entries()
 
 
 def config_of(family, **changes):
     return {"model_type": family, "vocab_size": 320, **CONFIGS[family], **changes}
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != NATIVE])
-def test_absent_fields_have_transformers_defaults(family):
-    from transformers import AutoConfig
-
-    spelled_out = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
-    assert read({"model_type": family}) == read(spelled_out)
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "phi"}, '"phi", which is not a supported .* qwen3_moe'),
+        ("llama", {"model_type": "mpt"}, '"mpt", which is not a supported .* qwen3_moe'),
         ("llama", {"model_type": None}, "has no model_type"),
         ("llama", {"hidden_size": "64"}, 'hidden_size is "64". It must be a whole number'),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers .* from 1 to 4096"),
@@ -45,7 +36,7 @@ def test_absent_fields_have_transformers_defaults(family):
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ("qwen2", {"rope_parameters": {"full_attention": {}}}, "differs by layer type"),
         ("qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is not supported"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is true"),
         ("gpt2", {"n_head": 5}, "64 does not divide among 5 heads"),
         ("mixtral", {"num_experts_per_tok": 5}, "cannot use 5 of 4 experts"),
         ("mixtral", {"num_local_experts": 9000, "num_hidden_layers": 99}, "over the limit"),

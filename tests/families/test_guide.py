@@ -5,8 +5,7 @@ import re
 from support import ROOT
 
 QUOTED = (
-    "src/weightmill/models/smollm3.py",
-    "src/weightmill/models/gpt_neox.py",
+    "src/weightmill/models/olmo2.py",
     "tests/family_rows/dense.py",
 )
 

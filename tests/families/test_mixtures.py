@@ -102,6 +102,7 @@ def test_a_config_as_its_makers_publish_it(source_of, name, capsys):
             {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1},
             "ranks a group by its best expert",
         ),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob.*accept=routing"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
         ("deepseek_v3", {"num_hidden_layers": 27}, "Lite model"),

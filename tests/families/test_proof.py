@@ -11,20 +11,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from checkpoint_forms import opened
-from family_rows import all_rows
+from family_rows import all_rows, use_judge
 from gguf_files import tensors_of, write_gguf
 from models import FAMILIES, TEXT
 from planting import failed, judge, statuses
 from safetensors.torch import load_file, save_file
-from support import build, require
+from support import build, require, settings_for
 
+from weightmill import losses
 from weightmill.cli.main import main
 from weightmill.comparison.changes import compare
 from weightmill.comparison.summary import summarise
 from weightmill.errors import WeightmillError
-from weightmill.formats.gguf.mapping import draft_of
+from weightmill.formats.gguf.mapping import draft_of, gguf_model
+from weightmill.formats.inputs import Sources
 from weightmill.models.reading import registry, weights
-from weightmill.runtime import llama_cpp
 
 ROWS = all_rows()
 WHOLE = [name for name, row in ROWS.items() if not row.variant]
@@ -42,8 +43,13 @@ def source_of(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="module")
+def exact_of(source_of):
+    """Each row's GGUF file at f32, shared likewise."""
+    return functools.cache(lambda name: write_gguf(source_of(name), **ROWS[name].settings))
+
+
 def error(row, source, path, **changes):
-    require(llama_cpp.EVALUATE)
     ours, theirs = row.results(row, source, path, **changes)
     return np.abs(ours - theirs).max() / theirs.std()
 
@@ -53,20 +59,46 @@ def test_every_family_has_a_row():
     assert proved >= set(registry.FAMILIES)
 
 
-@pytest.mark.parametrize("name", ROWS)
-def test_llama_cpp_computes_what_transformers_does(source_of, name, capsys):
-    row, source = ROWS[name], source_of(name)
-    path = write_gguf(source, **row.settings)
-    assert "does not know" not in capsys.readouterr().err  # any key that transformers saves
+@pytest.mark.parametrize(
+    ("name", "build_name"), [(name, each) for name, row in ROWS.items() for each in row.judges]
+)
+def test_llama_cpp_computes_what_transformers_does(
+    source_of, exact_of, name, build_name, monkeypatch
+):
+    use_judge(monkeypatch, build_name)
+    row, source, path = ROWS[name], source_of(name), exact_of(name)
     assert error(row, source, path) < row.tolerance
-    for changes in row.shows:
+    for changes in row.shows if build_name == row.judges[0] else ():
         assert error(row, source, path, **changes) > 5 * row.tolerance, changes
 
 
 @pytest.mark.parametrize("name", WHOLE)
-def test_q4_k_m_has_the_tensors_of_llama_quantize(source_of, name, tmp_path):
+def test_a_file_that_needs_a_newer_llama_cpp_says_so(source_of, name, capsys):
+    row, source = ROWS[name], source_of(name)
+    settings = settings_for(source.parent, source=source, **row.settings)
+    with losses.accepting(losses.LOSSES):
+        model = gguf_model(Sources(settings), settings)
+    is_said = "newer than build 9222" in capsys.readouterr().err
+    assert model.newer == is_said == ("9222" not in row.judges)
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_the_config_alone_gives_the_files_tensors(source_of, name):
+    checkpoint = opened(source_of(name))
+    bare = replace(checkpoint, tensors={})
+    with losses.accepting(losses.LOSSES):
+        real = draft_of(checkpoint, checkpoint.tensors, task=ROWS[name].settings.get("task"))
+        task = registry.family_of(bare)[0].tasks[0]
+        expected = draft_of(bare, registry.expected_tensors(bare, task), task=task)
+    layers = [{n: t.shape for n, t in f.tensors.items() if "blk." in n} for f in (real, expected)]
+    assert layers[0] and layers[0] == layers[1]
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_q4_k_m_has_the_tensors_of_llama_quantize(source_of, exact_of, name, tmp_path, monkeypatch):
     row, source, theirs = ROWS[name], source_of(name), tmp_path / "theirs.gguf"
-    exact = write_gguf(source, **row.settings)
+    use_judge(monkeypatch, row.judges[0])
+    exact = exact_of(name)
     command = [require("llama-quantize"), exact, theirs, "q4_k_m", "1"]
     subprocess.run(command, check=True, capture_output=True)
     ours = build(tmp_path, "model.gguf", source=source, dtype="q4_k_m", **row.settings)
@@ -99,11 +131,11 @@ def train(row, source, folder):
 
 
 @pytest.mark.parametrize("name", WHOLE)
-def test_a_lora_gives_what_peft_merges(source_of, name, tmp_path):
+def test_a_lora_gives_what_peft_merges(source_of, exact_of, name, tmp_path):
     row, source = ROWS[name], source_of(name)
     adapter, merged = train(row, source, tmp_path)
     ours = write_gguf(source, "adapted.gguf", adapter=adapter, **row.settings)
-    plain, found = tensors_of(write_gguf(source, **row.settings)), tensors_of(ours)
+    plain, found = tensors_of(exact_of(name)), tensors_of(ours)
     expected = tensors_of(write_gguf(merged, **row.settings))
     assert found.keys() == expected.keys()
     for key, tensor in found.items():
@@ -140,7 +172,9 @@ def test_fp8_gives_what_its_widened_weights_give(source_of, name, tmp_path):
 @pytest.mark.parametrize("name", WHOLE)
 def test_any_value_of_any_key_is_converted_or_refused(source_of, name, monkeypatch):
     checkpoint, refused = opened(source_of(name)), 0
-    vocabulary = draft_of(checkpoint, checkpoint.tensors, task=ROWS[name].settings.get("task"))[1]
+    with losses.accepting(losses.LOSSES):
+        file = draft_of(checkpoint, checkpoint.tensors, task=ROWS[name].settings.get("task"))
+    vocabulary = file.saved.vocabulary(file.tensors["token_embd.weight"].shape[0])
     monkeypatch.setattr(weights, "read_vocabulary", lambda *_: vocabulary)  # for speed
     values = [None, True, 0, 1, -1, 3, 1.5, 1e300, "", "yarn", [], [[1]], [1, 0], {}, {"0": 1}]
     for path in key_paths(checkpoint.config):
@@ -150,7 +184,8 @@ def test_any_value_of_any_key_is_converted_or_refused(source_of, name, monkeypat
                 holder = holder[key]
             holder[path[-1]] = value
             try:
-                draft_of(replace(checkpoint, config=config), checkpoint.tensors)
+                with losses.accepting(losses.LOSSES):
+                    draft_of(replace(checkpoint, config=config), checkpoint.tensors)
             except WeightmillError:
                 refused += 1
             except Exception as crash:
@@ -166,31 +201,32 @@ def key_paths(config):
 
 
 @pytest.mark.parametrize("name", WHOLE)
-def test_inspect_and_diff(source_of, name, tmp_path):
-    row, source = ROWS[name], source_of(name)
-    exact = write_gguf(source, **row.settings)
+def test_inspect_and_diff(source_of, exact_of, name, tmp_path):
+    row, source, exact = ROWS[name], source_of(name), exact_of(name)
     rounded = write_gguf(source, "q8.gguf", dtype="q8", **row.settings)
     assert summarise(str(exact), tmp_path, with_targets=False)["format"] == "gguf"
-    assert "model.gguf" in summarise(str(source), tmp_path, with_targets=True)["targets"]
+    offered = summarise(str(source), tmp_path, with_targets=True)["targets"]
+    assert ("model.gguf" in offered) == ("accept" not in row.settings)
     same = compare(str(source), str(exact), tmp_path)
-    assert same["same"] or row.settings, same  # diff knows no settings
+    assert same["same"], same
     assert same["unchanged"] > 0
     for first in (source, exact):
         assert 0 < compare(str(first), str(rounded), tmp_path)["relative_change"] < 0.01
 
 
 @pytest.mark.parametrize("name", WHOLE)
-def test_verification_passes(source_of, name, tmp_path):
-    require(llama_cpp.EVALUATE)
+def test_verification_passes(source_of, name, tmp_path, monkeypatch):
+    use_judge(monkeypatch, ROWS[name].judges[0])
     settings = {"source": source_of(name), "dtype": "f32", **ROWS[name].settings}
     build(tmp_path, "model.gguf", **settings)
     document = judge(tmp_path, "model.gguf", **settings)
     assert not failed(document), document
-    assert "not run" not in statuses(document).values(), document
+    assert ("not run" in statuses(document).values()) == ("accept" in settings), document
 
 
 @pytest.mark.parametrize(
-    "name", ["bert reranker", "qwen3 reranker", "t5", "smolvlm", "mistral_consolidated", "gpt_oss"]
+    "name",
+    ["roberta reranker", "qwen3 reranker", "t5", "smolvlm", "mistral_consolidated", "gpt_oss"],
 )
 def test_the_release_of_a_lora_passes_the_verify_command(source_of, name, tmp_path, capsys):
     require("llama-perplexity")

@@ -85,12 +85,39 @@ def test_what_the_caller_must_do_is_named(copy, capsys):
     source = copy("bert")
     assert pooling_of(source) == MEAN
     assert "pooling is mean" in capsys.readouterr().err
-    add_modules(source, Pooling={"include_prompt": False})
     prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
-    put_json(source / "config_sentence_transformers.json", prompts)
-    write_gguf(source)
-    said = capsys.readouterr().err
-    assert 'the prompt "query: "' in said and "leaves a prompt's tokens out" in said
+    for pooling, whole, cause in (
+        ({"include_prompt": False}, {}, "leaves a prompt's tokens out"),
+        ({}, prompts, 'the prompt "query: "'),
+        ({}, {"truncate_dim": 8}, "the first 8 values"),
+    ):
+        other = add_modules(copy("bert", cause[:9]), Pooling=pooling)
+        put_json(other / "config_sentence_transformers.json", whole)
+        with pytest.raises(WeightmillError, match=f"{cause}.*accept=pooling"):
+            write_gguf(other)
+        assert pooling_of(other, accept="pooling") == MEAN
+
+
+@pytest.mark.parametrize(
+    ("labels", "relevant"), [(("irrelevant", "relevant"), 1), (("relevant", "not_relevant"), 0)]
+)
+def test_two_labels_rank_by_the_probability_of_the_relevant_one(tmp_path, labels, relevant):
+    import transformers
+
+    require(llama_cpp.EMBED)
+    options = {"auto": "AutoModelForSequenceClassification", "id2label": dict(enumerate(labels))}
+    source = tiny_encoder("roberta", tmp_path / "source", spread=0.3, **options, **SMALL)
+    model = getattr(transformers, options["auto"]).from_pretrained(source).requires_grad_(False)
+    encode, pairs = transformers.AutoTokenizer.from_pretrained(source), [(QUERY, d) for d in TEXTS]
+    logits = [model(encode(*pair, return_tensors="pt").input_ids).logits[0] for pair in pairs]
+    ours = 1 / (1 + np.exp(-llama_cpp.rank(write_gguf(source), pairs)[:, 0]))
+    np.testing.assert_allclose(ours, [each.softmax(0)[relevant] for each in logits], atol=3e-3)
+
+
+def test_a_reranker_with_token_types_is_refused(tmp_path):
+    options = {"auto": "AutoModelForSequenceClassification", "num_labels": 1}
+    with pytest.raises(WeightmillError, match=r"token types.*accept=token_types"):
+        write_gguf(tiny_encoder("bert", tmp_path / "source", **options, **SMALL))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +164,7 @@ def test_diff_takes_the_task_from_the_output(copy, tmp_path):
     ("kind", "changes", "settings", "message"),
     [
         ("bert", {"position_embedding_type": "relative_key"}, {}, "must be absolute"),
-        ("bert", {"is_decoder": True}, {}, "encoder only"),
+        ("bert", {"is_decoder": True}, {}, "is_decoder is true"),
         ("bert", {"hidden_act": "relu"}, {}, "the activation relu"),
         ("bert", {"architectures": ["BertForTokenClassification"]}, {}, "label tokens"),
         ("bert", {}, {"task": "rerank"}, "no classifier.weight"),
@@ -290,7 +317,7 @@ def test_a_real_reranker_keeps_the_order(tmp_path, capfd):
 
     require(llama_cpp.EMBED)
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    path = build(tmp_path, "model.gguf", source=name, dtype="f32")
+    path = build(tmp_path, "model.gguf", source=name, dtype="f32", accept="token_types")
     assert "token types" in capfd.readouterr().err
     ours = llama_cpp.rank(path, [(QUERY, document) for document in DOCUMENTS])[:, 0]
     model = AutoModelForSequenceClassification.from_pretrained(name).requires_grad_(False)

@@ -4,11 +4,13 @@ Each other file in this folder has a `ROWS`, by the name that the test shows.
 """
 
 import importlib
+import os
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from models import TEXT, reference_logits, tiny_model
+from support import current_llama_cpp, require
 
 from weightmill.runtime import llama_cpp
 
@@ -50,8 +52,21 @@ class Row:
     lora: Mapping = field(default_factory=lambda: {"target_modules": "all-linear"})  # PEFT's
     # An option of a family that has another row: only its results at f32 are compared.
     variant: bool = False
+    # The builds of llama.cpp that run it. The first also judges its quantising and verification.
+    judges: tuple[str, ...] = ("9222", "current")
+    # How output/mlx is proved: "converted" holds it to mlx_lm.convert and to transformers' logits,
+    # and "run" to the logits alone. tests/formats/test_mlx.py lists the rows that say nothing.
+    mlx: str | None = None
+    mlx_tolerance: float = 5e-4
     make: Callable = saved_model  # (row, folder) -> the folder
     results: Callable = logits  # (row, source, GGUF file) -> llama.cpp's and transformers'
+
+
+def use_judge(monkeypatch, judge):
+    """Put that build's programs first on PATH."""
+    if judge == "current":
+        monkeypatch.setenv("PATH", str(current_llama_cpp()), prepend=os.pathsep)
+    require(llama_cpp.EVALUATE)
 
 
 def all_rows():

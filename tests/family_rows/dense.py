@@ -156,7 +156,9 @@ ROWS = {
     ),
     "gemma4": replace(variant(gemma4), model_type="gemma4", make=multimodal_gemma4),
     "phi3": phi3,
-    "phi3 beyond its first context": variant(phi3, **longrope(32, 32)),
+    "phi3 beyond its first context": replace(
+        variant(phi3, **longrope(32, 32)), settings={"context_length": 1024}
+    ),
     "phi3 as Phi-4-mini": variant(
         phi3, **longrope(24, 512), partial_rotary_factor=0.75, tie_word_embeddings=True
     ),

@@ -54,8 +54,8 @@ def embeddings(row, source, path, **changes):
 def scores(row, source, path, **changes):
     """Without token types, which llama.cpp lacks."""
     model, encode = loaded(row, source, **changes)
-    theirs = [model(encode(*pair).input_ids).logits[0] for pair in PAIRS]
-    return llama_cpp.rank(path, PAIRS), np.array(theirs)
+    theirs = np.array([model(encode(*pair).input_ids).logits[0] for pair in PAIRS])
+    return llama_cpp.rank(path, PAIRS), np.diff(theirs) if theirs.shape[1] == 2 else theirs
 
 
 def qwen3_reranker(row, folder):
@@ -141,7 +141,10 @@ GEMMA["layer_types"] = ["sliding_attention", "full_attention"]
 
 embedding = partial(Row, auto="AutoModel", results=embeddings, tolerance=1e-2)
 reranking = partial(Row, auto=SCORING, make=encoder, results=scores, tolerance=2e-2)
-seq2seq = partial(Row, "t5", auto="AutoModelForSeq2SeqLM", make=encoder, results=decoded)
+# tests/t5_logits.py calls the library with the structures of build 9222.
+seq2seq = partial(
+    Row, "t5", auto="AutoModelForSeq2SeqLM", make=encoder, results=decoded, judges=("9222",)
+)
 nested = partial(Row, auto=MULTIMODAL, make=multimodal)
 mean, first = partial(encoder, pooling="mean"), partial(encoder, pooling="cls")
 HEAD = {"target_modules": "all-linear", "task_type": "SEQ_CLS"}
@@ -153,7 +156,12 @@ def last(row, folder):
 
 ROWS = {
     "bert": embedding("bert", ENCODER, make=mean),
-    "bert reranker": reranking("bert", {**ENCODER, "num_labels": 1}, lora=HEAD),
+    "bert reranker": reranking(
+        "bert", {**ENCODER, "num_labels": 1}, lora=HEAD, settings={"accept": "token_types"}
+    ),
+    "roberta reranker": reranking(
+        "roberta", {**ENCODER, "num_labels": 2, "type_vocab_size": 1}, lora=HEAD
+    ),
     "xlm-roberta": embedding("xlm-roberta", ENCODER, make=first, shows=({"pad_token_id": 0},)),
     "xlm-roberta reranker": reranking("xlm-roberta", {**ENCODER, "num_labels": 3}, variant=True),
     "roberta with its pretraining head": embedding(

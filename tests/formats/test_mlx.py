@@ -28,7 +28,7 @@ from weightmill.comparison.changes import compare
 from weightmill.comparison.summary import summarise
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.mlx import write
-from weightmill.formats.mlx.families import NESTED, PORTS
+from weightmill.models.reading.registry import FAMILIES, load_family
 
 IDS = range(3, 243, 6)
 GELU = ("gemma", "gpt_neox")  # mlx-lm has the other kind of it than transformers
@@ -73,8 +73,10 @@ CONVERTED = [
 RUN = [
     *("gpt_oss", "mistral_consolidated", "deepseek_v3 without mscale", "llama 3, tied"),
     *("mistral with a window", "qwen2 with a factor on attention", "gemma3_text with no window"),
-    "mistral with one window",
+    *("mistral with one window", "phi3", "phi3 as Phi-4-mini"),
 ]
+CONVERTED += [name for name, row in ROWS.items() if row.mlx == "converted"]
+RUN += [name for name, row in ROWS.items() if row.mlx == "run"]
 REFUSED = {
     NATIVE: "no model for",
     "bert": "no model for",
@@ -132,9 +134,16 @@ def assert_as_converted(source, folder, bits=4, group_size=64, twin=None, **sett
     return ours, theirs
 
 
+def nested_in(table):
+    return [table.text_type] if hasattr(table, "text_type") else []
+
+
 def test_every_family_has_a_row():
     rows = [ROWS[name] for name in (*CONVERTED, *RUN)]
-    assert {row.model_type for row in rows} >= {*PORTS, *NESTED} - {"qwen3_vl_text"}
+    tables = {name: load_family(name) for name in FAMILIES}
+    proved = {row.model_type.replace("-", "_") for row in rows}
+    proved |= {inner for name in proved for inner in nested_in(tables[name])}
+    assert proved >= {name for name, table in tables.items() if getattr(table, "mlx", None)}
 
 
 @pytest.mark.parametrize("name", CONVERTED)
@@ -149,10 +158,14 @@ def test_the_folder_is_that_of_mlx_lm_convert(source_of, name, tmp_path):
 @pytest.mark.parametrize("name", CONVERTED + RUN)
 def test_mlx_lm_computes_what_transformers_does(source_of, name, tmp_path):
     source = source_of(name)
-    ours = mlx_logits(build(tmp_path, "mlx", source=source, mlx_bits=16), IDS)
+    ours = mlx_logits(
+        build(tmp_path, "mlx", source=source, mlx_bits=16, **ROWS[name].settings), IDS
+    )
     twin = source.with_name("twin") if name == "mistral_consolidated" else source
     theirs = reference_logits(twin, IDS, auto=ROWS[name].auto)
-    assert np.abs(ours - theirs).max() < theirs.std() * (5e-3 if name in GELU else 5e-4)
+    assert np.abs(ours - theirs).max() < theirs.std() * (
+        5e-3 if name in GELU else ROWS[name].mlx_tolerance
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "mixtral", "olmo2", "mistral3", "lfm2_moe"])
@@ -256,7 +269,7 @@ def test_what_mlx_lm_cannot_compute_is_refused(source_of, name, cause, tmp_path)
     ("name", "warning"),
     [
         ("gemma2", "only up to 16 tokens"),
-        ("phi3", "long factors"),
+        ("phi3", "context of 512 tokens"),
         ("llama", "stay in floats"),
         ("mistral with a window", "only up to 64 tokens"),
     ],
@@ -292,7 +305,13 @@ def test_small_files_are_carried_and_code_is_not(source_of, tmp_path):
     ours = build(tmp_path, "mlx", source=source)
     copies = {"LICENSE", "chat_template.jinja", "generation_config.json"}
     copies |= {"tokenizer.json", "tokenizer_config.json"}
-    made = {"config.json", "model.safetensors", "model.safetensors.index.json", "SHA256SUMS"}
+    made = {
+        "README.md",
+        "config.json",
+        "model.safetensors",
+        "model.safetensors.index.json",
+        "SHA256SUMS",
+    }
     assert {path.name for path in ours.iterdir() if path.name[0] != "."} == copies | made
     assert all((ours / name).read_bytes() == (source / name).read_bytes() for name in copies)
     assert not {"auto_map", "model_file"} & config_of(ours).keys()

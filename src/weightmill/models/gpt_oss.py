@@ -30,17 +30,17 @@ def read_stack(stack: str, first: int, every: int, saved: Weights, row: Weight) 
     outputs, own = rows * every, range(first, rows * every, every)
     if row.ending == ".bias":
         biases = saved.take(f"{name}_bias", count, outputs)
-        return [biases if saved.is_faulty else take_cols(biases, own)]
+        return [take_cols(biases, own)]
     if not saved.has(f"{name}_blocks"):
         whole = saved.take(name, count, row.shape[2], outputs)
-        return [] if saved.is_faulty else [transpose(take_cols(m, own)) for m in unstack(whole)]
+        return [transpose(take_cols(m, own)) for m in unstack(whole)]
     blocks, rest = divmod(row.shape[2], BLOCK_VALUES)
     if rest:
         raise WrongTarget(f"{name} has rows of {row.shape[2]}, and MXFP4 blocks {BLOCK_VALUES}.")
     codes = saved.take(f"{name}_blocks", count, outputs, blocks, CODE_BYTES, dtype="U8")
     scales = saved.take(f"{name}_scales", count, outputs, blocks, dtype="U8")
     codes = reshape(codes, (count, outputs, blocks * CODE_BYTES))
-    pairs = () if saved.is_faulty else zip(unstack(codes), unstack(scales), strict=True)
+    pairs = zip(unstack(codes), unstack(scales), strict=True)
     return [repack(take(c, own), take(s, own)) for c, s in pairs]
 
 

@@ -112,5 +112,5 @@ FAMILY = Family(
     embedding="embeddings.tok_embeddings",
     head=(),
     tasks=("embed", "rerank"),
-    gguf=Graph("modern-bert", fields, activations=GELU, any_head_size=False),
+    gguf=Graph("modern-bert", fields, activations=GELU, any_head_size=False, limits=limits),
 )

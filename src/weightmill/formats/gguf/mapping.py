@@ -33,7 +33,7 @@ def gguf_model(sources: Sources, settings: Settings) -> GgufModel:
     file, vocabulary = drafted(sources, settings)
     source, architecture, fields = sources.source, file.writer.arch, file.writer.kv_data[0]
     del fields[Keys.General.ARCHITECTURE]
-    tokenizer = dict(tokenizer_fields(vocabulary, settings.gguf_pre_tokenizer))
+    tokenizer = dict(tokenizer_fields(vocabulary, settings.gguf_pre_tokenizer, architecture))
     tokenizer |= {key: fields.pop(key) for key in list(fields) if key.startswith("tokenizer.")}
     if name := implied_name(vocabulary):
         file.writer.add_name(name)

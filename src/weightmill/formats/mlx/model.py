@@ -96,7 +96,7 @@ def _take_all(c: Config, task: str) -> list[Found]:
         raise WrongTarget(
             f"{label} is made to {task}, and mlx-lm needs a language model. {refusal}"
         ) from None
-    if task != "generate":
+    if task not in ("generate", "rerank"):  # A reranker that has a head answers by its logits.
         losses.refuse("task", f"{label} is made to {task}. mlx-lm loads it as a language model.")
     if c.saved.mtp:
         warn(f"mlx-lm has no use for the MTP layers of {label}. They are left out.")

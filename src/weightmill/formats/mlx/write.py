@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weightmill.dtypes import FLOATS, NUMPY
 from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.formats import safetensors, shards
+from weightmill.formats.cards.folder import Runtime, with_card
 from weightmill.formats.inputs import Sources
 from weightmill.formats.mlx.config import GENERATION
 from weightmill.formats.mlx.model import MlxModel, Parameter, mlx_model
@@ -30,7 +31,6 @@ SHARD_BYTES = 5 << 30
 # A recipe holds its scales and biases until its codes are written, so a large matrix has several.
 BAND_VALUES = 1 << 27
 MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
-LEGAL = ("licen", "notice", "use_policy")
 
 
 class Packing(NamedTuple):
@@ -70,7 +70,10 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     files[shards.INDEX] = shards.json_file(index)
     config = {**model.config, **_scheme(model, packings, settings)}
     files[CONFIG] = shards.json_file(dict(sorted(config.items())))
-    return Folder(batches, files)
+    bits, group = settings.mlx_bits, settings.mlx_group_size
+    summary = f"Matrices have {bits} bits in groups of {group}." if packings else "None is rounded."
+    runtime = Runtime("MLX", "mlx", summary, [["mlx_lm.chat", "--model", "."]])
+    return Folder(batches, with_card(sources, files, runtime))
 
 
 def carried_files(checkpoint: Checkpoint) -> dict[str, Path]:
@@ -78,7 +81,7 @@ def carried_files(checkpoint: Checkpoint) -> dict[str, Path]:
     return {
         name: path
         for name, path in checkpoint.companions.items()
-        if is_tokenizer_file(name) or name == GENERATION or name.lower().startswith(LEGAL)
+        if is_tokenizer_file(name) or name == GENERATION
     }
 
 

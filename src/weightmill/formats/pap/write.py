@@ -52,6 +52,12 @@ class Front(NamedTuple):
 
 def describe(sources: Sources, settings: Settings) -> Layout:
     model = sources.decoder()
+    if settings.chat_template or settings.eos_token:
+        if settings.pap_version == "1":
+            raise WeightmillError(
+                "Version 1 of .pap holds neither chat_template nor eos_token. Use pap_version=2."
+            )
+        return layout(model, settings.dtype, choose_version(model, "2"))
     if sources.source.pap is not None:
         file = parse(sources.source.pap)
         if settings.pap_version in ("auto", str(file.header.version)):

@@ -129,22 +129,24 @@ def _read(
 ) -> list[Tensor]:
     count, rows, cols = row.shape
     blocks = [module.removesuffix(f"experts.{kind}_proj") for module in row.modules]
-    for block in blocks:
-        for stack in (*fused, *(f"experts.{name}" for name in own), f"switch_mlp.{kind}_proj"):
-            # transformers keeps stacked experts as bare parameters.
-            if name := next(filter(saved.has, (f"{block}{stack}.weight", block + stack)), None):
-                is_half = kind != "down" and stack in fused
-                outputs, first = rows * (1 + is_half), rows * (is_half and kind == "up")
-                if _is_transposed(saved, block):
-                    matrices = unstack(saved.take(name, count, cols, outputs))
-                    return [transpose(slice_cols(m, first, first + rows)) for m in matrices]
-                whole = saved.take(name, count, outputs, cols)
-                starts = range(first, count * outputs, outputs)
-                return [slice_rows(whole, start, start + rows) for start in starts]
-    return [
-        saved.take([f"{b}experts.{expert}.{n}.weight" for b in blocks for n in own], rows, cols)
-        for expert in range(count)
-    ]
+    stacks = (*fused, *(f"experts.{name}" for name in own), f"switch_mlp.{kind}_proj")
+    # transformers keeps stacked experts as bare parameters.
+    whole = {b + s + end: (b, s) for b in blocks for s in stacks for end in (".weight", "")}
+    if (name := next(filter(saved.has, whole), None)) is None:
+        apart = [f"{block}experts.{{}}.{each}.weight" for block in blocks for each in own]
+        # Each stack is named too, so that a message can spell it as the other layers do.
+        return [
+            saved.take([*(each.format(expert) for each in apart), *whole], rows, cols)
+            for expert in range(count)
+        ]
+    block, stack = whole[name]
+    is_half = kind != "down" and stack in fused
+    outputs, first = rows * (1 + is_half), rows * (is_half and kind == "up")
+    if _is_transposed(saved, block):
+        matrices = unstack(saved.take(name, count, cols, outputs))
+        return [transpose(slice_cols(each, first, first + rows)) for each in matrices]
+    tensor, starts = saved.take(name, count, outputs, cols), range(first, count * outputs, outputs)
+    return [slice_rows(tensor, start, start + rows) for start in starts]
 
 
 def _is_transposed(saved: Weights, block: str) -> bool:

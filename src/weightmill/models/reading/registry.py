@@ -101,7 +101,8 @@ def read_config(
     c.entries()
     for key, value in family.fixed.items():
         if (found := fields.get(key, value)) != value:
-            fields.unsupported(f"{key} is {shown(found)}, and only {shown(value)} is supported.")
+            wanted = value if isinstance(value, str) else shown(value)
+            fields.unsupported(f"{key} is {shown(found)}, and must be {wanted} in this family.")
     problems.raise_if_any()
     for contradiction in contradictions(c) if "rope" in family.config else ():
         problems.add(f"{fields.where}: {contradiction}. Correct the file.")
@@ -190,9 +191,9 @@ def towers_note(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def expected_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def expected_tensors(checkpoint: Checkpoint, task: str | None = None) -> dict[str, Tensor]:
     """By the config alone, the names and shapes of the weights. They cannot be read."""
-    c = open_model(checkpoint, {})
+    c = open_model(checkpoint, {}, task=task or family_of(checkpoint)[0].tasks[0])
     c.saved.most_missing = math.inf
     list(found_in(c))
     named = {

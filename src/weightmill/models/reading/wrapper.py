@@ -63,7 +63,7 @@ class Nested:
         # The head belongs to the outer model, so the outer config has the first word on it.
         # Mistral Small 3.1 says nothing, and has a head of its own although the default is tied.
         has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
-        tie = outer.get(TIE, text.get(TIE, self.tied and not has_head))
+        tie = outer.get(TIE, text.get(TIE) or (self.tied and not has_head))
         vision = outer["vision_config"] if isinstance(outer.get("vision_config"), dict) else {}
         lifted = {key: vision[key] for key in self.lifted if key in vision}
         causal = {"is_causal": outer["is_causal"]} if "is_causal" in outer else {}
