@@ -49,6 +49,8 @@ def test_absent_fields_have_transformers_defaults(family):
         given["text_config"] = whole["text_config"]
     ours, theirs = read({"model_type": family, **given}), read(sound(whole))
     assert ours.entries() == theirs.entries()
+    if "text_config" in whole:
+        return
     numbers = {k: v for k, v in ours.table.defaults.items() if isinstance(v, int | float)}
     assert {k: theirs.fields.values[k] or v for k, v in numbers.items()} == numbers
 

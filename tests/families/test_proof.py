@@ -217,7 +217,7 @@ def test_inspect_and_diff(source_of, exact_of, name, tmp_path):
 @pytest.mark.parametrize("name", WHOLE)
 def test_verification_passes(source_of, name, tmp_path, monkeypatch):
     use_judge(monkeypatch, ROWS[name].judges[0])
-    settings = {"source": source_of(name), "dtype": "f32", **ROWS[name].settings}
+    settings = {"source": source_of(name), "dtype": "q8", **ROWS[name].settings}
     build(tmp_path, "model.gguf", **settings)
     document = judge(tmp_path, "model.gguf", **settings)
     assert not failed(document), document

@@ -331,7 +331,7 @@ def test_verification_passes(source_of, name, bits, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-def test_a_loss_that_rounding_alone_causes_is_a_note(source_of, name, tmp_path):
+def test_a_loss_that_rounding_alone_causes_is_only_measured(source_of, name, tmp_path):
     def sharpen(tensors):
         return tensors | {"lm_head.weight": 30 * tensors["lm_head.weight"]}
 
@@ -342,7 +342,8 @@ def test_a_loss_that_rounding_alone_causes_is_a_note(source_of, name, tmp_path):
     ours = build(tmp_path, "mlx", **settings)
     document = judge(tmp_path, "mlx", **settings)
     assert not failed(document)
-    assert "more bits" in check(document, "logits")["figures"]["notes"][0]
+    figures = check(document, "logits")["figures"]
+    assert figures["unquantised"]["typical_error"] < 0.02 < figures["typical_error"]
     edit_json(ours / "config.json", lambda c: c.update(rope_theta=10))
     assert "logits" in failed(judge(tmp_path, "mlx", **settings))
 

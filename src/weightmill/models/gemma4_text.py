@@ -32,8 +32,8 @@ def full_heads(c: Config) -> tuple[int, int]:
     listed = fields.section("per_layer_config")
     own = {key.lstrip("0") or "0": listed.section(key) for key in listed.values}
     found = [
-        (layer.size("num_key_value_heads", usual[0]), layer.size("head_dim", usual[1]))
-        if (layer := own.get(str(number)))
+        (given.size("num_key_value_heads", usual[0]), given.size("head_dim", usual[1]))
+        if (given := own.get(str(number)))
         else usual
         for number in range(c.n_layer)
     ]

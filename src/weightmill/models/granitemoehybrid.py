@@ -68,9 +68,12 @@ def layer(c: Config, number: int) -> Rows:
 
 
 def fields(c: Config) -> Values:
+    # Later builds rotate in the granitemoe graph whatever the switch says, so nothing may turn.
+    is_stilled = c.graph.name == "granitemoe" and not c.rotates
     return {
         **gguf.header(c),
         **gguf.rotary(c),
+        **({"rope.scaling.type": "linear", "rope.scaling.factor": 1e30} if is_stilled else {}),
         "rope.scaling.finetuned": c.rotates,  # Granite's switch for rotary positions
         **gguf.multipliers(c),
         **gguf.experts(c),
