@@ -9,6 +9,7 @@ runpy.run_path(f"{MILL_HOME}/scripts/package.py")  # makes this workflow's own w
 
 
 include: "rules/common.smk"
+include: "rules/inputs.smk"
 include: "rules/resources.smk"
 
 
@@ -21,13 +22,9 @@ if MILL_IS_MAIN or MILL_IS_MODULE:
 
 
 include: "rules/plan.smk"
-include: "rules/weights.smk"
-include: "rules/tokenizer.smk"
-include: "rules/graph.smk"
-include: "rules/fp8.smk"
-include: "rules/mtp.smk"
-include: "rules/experts.smk"
-include: "rules/llama_cpp.smk"
+include: "rules/cluster.smk"
+include: "rules/measure.smk"
+include: "rules/encode.smk"
 include: "rules/link.smk"
 include: "rules/publish.smk"
 include: "rules/verify.smk"

@@ -1,63 +1,78 @@
+rule stamp:
+    """Make all that reads this stamp stale. It runs when weightmill has written a newer reason."""
+    input:
+        f"{MILL.stamps}/{{name}}/reason",
+    output:
+        touch(f"{MILL.stamps}/{{name}}/stamp"),
+    priority: MILL_URGENT
+    localrule: True
+
+
 checkpoint plan:
     """Check the source, download and hash its weights, and give each step its key."""
     input:
-        local=source_inputs,
+        stamp=plan_stamp,
+        local=local_inputs,
         hashed=hashed_source,
     output:
         plan=in_steps("plan.json"),
     log:
         step_log("plan"),
+    priority: MILL_URGENT
     conda:
         "../envs/weightmill.yaml"
     threads: plan_threads
     resources:
-        mem_mb=mill_needs.JOB_MEM_MB,
+        mem_mb=mill_resources.JOB_MEM_MB,
         disk_mb=1,
         runtime=source_minutes,
     params:
-        job=mill_job("plan"),
+        job=mill_job,
     shell:
-        "{params.job:q} {log:q} {threads} {output.plan:q}"
+        "{params.job:q} planning.plan {output.plan:q} {threads} {log:q}"
 
 
-checkpoint check_source:
-    """On a cluster: check and download the source here, because nodes are often offline."""
+checkpoint replan:
+    """Plan again, now that what the layout reads has been measured."""
     input:
-        local=source_inputs,
+        plan=ancient(MILL_PLAN),
+        measured=measurements,
     output:
-        findings=in_steps("check_source.json"),
+        done=in_steps("replan.json"),
     log:
-        step_log("check_source"),
+        step_log("replan"),
+    priority: MILL_URGENT
+    conda:
+        "../envs/weightmill.yaml"
+    threads: plan_threads
+    resources:
+        mem_mb=mill_resources.JOB_MEM_MB,
+        disk_mb=1,
+        runtime=link_minutes,
+    params:
+        job=mill_job,
+    shell:
+        "{params.job:q} planning.replan {output.done:q} {threads} {log:q}"
+
+
+checkpoint stream_source:
+    """With keep_source=false: fetch each shard, encode all that reads it, and remove it."""
+    input:
+        plan=ancient(MILL_PLAN),
+        others=other_plans,
+    output:
+        fetched=in_steps("stream_source.json"),
+    log:
+        step_log("stream_source"),
     localrule: True
     conda:
         "../envs/weightmill.yaml"
-    threads: 1
+    threads: workflow.cores
     resources:
-        mem_mb=mill_needs.JOB_MEM_MB,
-        disk_mb=1,
-        runtime=mill_needs.START_MINUTES,
+        mem_mb=mill_resources.JOB_MEM_MB,
+        disk_mb=link_mb,
+        runtime=mill_resources.START_MINUTES,
     params:
-        job=mill_job("check_source"),
+        job=mill_job,
     shell:
-        "{params.job:q} {log:q} {threads} {output.findings:q}"
-
-
-rule hash_tensors:
-    """On a cluster: digest each tensor in one batch of a large source's files."""
-    input:
-        findings=f"{MILL_STEPS}/check_source.json",
-    output:
-        digests=in_steps("hash_tensors-{batch,[0-9]+}.json"),
-    log:
-        step_log("hash_tensors-{batch}"),
-    conda:
-        "../envs/weightmill.yaml"
-    threads: mill_needs.CLUSTER_THREADS
-    resources:
-        mem_mb=mill_needs.JOB_MEM_MB,
-        disk_mb=1,
-        runtime=hashing_minutes,
-    params:
-        job=mill_job("hash_tensors"),
-    shell:
-        "{params.job:q} {log:q} {threads} {output.digests:q}"
+        "{params.job:q} streaming.stream_source {output.fetched:q} {threads} {log:q}"

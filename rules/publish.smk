@@ -1,4 +1,4 @@
-# The receipt is the last output, because its ctime vouches for those before it.
+# The manifest is the last output, because its mtime vouches for those before it.
 
 
 rule publish_file:
@@ -10,21 +10,22 @@ rule publish_file:
         file=target_pattern(is_folder=False),
         checksum=target_pattern(is_folder=False) + ".sha256",
         provenance=target_pattern(is_folder=False) + ".provenance.json",
-        receipt=target_pattern(is_folder=False) + ".steps/receipt.json",
+        manifest=target_pattern(is_folder=False) + ".steps/manifest.json",
     log:
         step_log("publish"),
+    priority: MILL_URGENT
     localrule: True
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=mill_needs.JOB_MEM_MB,
+        mem_mb=mill_resources.JOB_MEM_MB,
         disk_mb=1,
-        runtime=mill_needs.START_MINUTES,
+        runtime=mill_resources.START_MINUTES,
     params:
-        job=mill_job("publish"),
+        job=mill_job,
     shell:
-        "{params.job:q} {log:q} {threads} {output.file:q}"
+        "{params.job:q} publish.publish {output.file:q} {threads} {log:q}"
 
 
 rule publish_folder:
@@ -35,18 +36,19 @@ rule publish_folder:
     output:
         folder=directory(target_pattern(is_folder=True)),
         provenance=target_pattern(is_folder=True) + ".provenance.json",
-        receipt=target_pattern(is_folder=True) + ".steps/receipt.json",
+        manifest=target_pattern(is_folder=True) + ".steps/manifest.json",
     log:
         step_log("publish"),
+    priority: MILL_URGENT
     localrule: True
     conda:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=mill_needs.JOB_MEM_MB,
+        mem_mb=mill_resources.JOB_MEM_MB,
         disk_mb=1,
-        runtime=mill_needs.START_MINUTES,
+        runtime=mill_resources.START_MINUTES,
     params:
-        job=mill_job("publish"),
+        job=mill_job,
     shell:
-        "{params.job:q} {log:q} {threads} {output.folder:q}"
+        "{params.job:q} publish.publish {output.folder:q} {threads} {log:q}"

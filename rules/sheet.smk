@@ -18,10 +18,10 @@ rule summarize:
         "../envs/weightmill.yaml"
     threads: 1
     resources:
-        mem_mb=mill_needs.JOB_MEM_MB,
+        mem_mb=mill_resources.JOB_MEM_MB,
         disk_mb=1,
-        runtime=mill_needs.START_MINUTES,
+        runtime=mill_resources.START_MINUTES,
     params:
-        job=mill_job("summarize"),
+        job=mill_job,
     shell:
-        "{params.job:q} {log:q} {threads} {output.table:q}"
+        "{params.job:q} summary.summarize {output.table:q} {threads} {log:q}"

@@ -1,7 +1,9 @@
 rule verify_output:
     """Hold a published output to its source: every tensor, and what the model computes."""
     input:
-        verified_outputs,
+        stamp=verdict_stamp,
+        outputs=verified_outputs,
+        held=held_inputs,
     output:
         verdict=target_pattern() + ".verify.json",
     log:
@@ -14,6 +16,6 @@ rule verify_output:
         disk_mb=1,
         runtime=verify_minutes,
     params:
-        job=mill_job("verify_output", in_own_environment=False),
+        job=mill_job_with_extras,
     shell:
-        "{params.job:q} {log:q} {threads} {output.verdict:q}"
+        "{params.job:q} verdict.verify_output {output.verdict:q} {threads} {log:q}"

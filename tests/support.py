@@ -7,20 +7,20 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import dataclass, replace
+from contextlib import chdir
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from weightmill.configuration.models import Model
 from weightmill.configuration.values import resolve
-from weightmill.targets import TARGETS, needs_calibration
-from weightmill.workflow import orders
-from weightmill.workflow.build import Build, Request
-from weightmill.workflow.link import link_output
-from weightmill.workflow.planning import make_plan
-from weightmill.workflow.programs import measure_quality
-from weightmill.workflow.publish import publish
-from weightmill.workflow.steps import make_step
+from weightmill.workflow import link, planning, publish, steps, streaming
+from weightmill.workflow.build import Build
+from weightmill.workflow.plan import read_plan
+from weightmill.workflow.run import Host
+from weightmill.workflow.run import Run as Workflow
 
 ROOT = Path(__file__).parent.parent
 VECTORS = ROOT / "tests" / "vectors"
@@ -60,40 +60,48 @@ def settings_for(folder, **settings):
 
 
 def start(folder, target, force=False, **settings):
-    """A build whose jobs have not run yet."""
+    """A build whose jobs have not run yet, as the rules ask for it. What it reads is built."""
     folder = Path(folder).absolute()
-    resolved = settings_for(folder, **settings)
-    if needs_calibration(TARGETS[target], resolved):
-        resolved = replace(resolved, imatrix=str(build(folder, "imatrix.gguf", **settings)))
-    job = Build(folder / ".snakemake" / "in-process" / target)
-    path = str(folder / "output" / target)
-    request = Request(target, f"output/{target}", path, resolved, {}, force=force)
-    orders.give(job.state / "request", request.as_json(), is_stale=True, executes=True)
-    return job
+    folder.mkdir(parents=True, exist_ok=True)
+    model = Model("", "output/", settings_for(folder, **settings))
+    models = SimpleNamespace(main=model, at=lambda folder: model)
+    host = Host(looks_back=True, locks=False, forces=lambda path: force)
+    with chdir(folder):
+        status = Workflow(models, "", lambda: host).status("output/", target)
+    for first in status.upstream.values():
+        job = Build(folder / first.build.state)
+        finish(job, plan(job))
+    return Build(folder / status.build.state)
 
 
 def plan(job):
-    """Run the plan, and return the steps that Snakemake would then run, in order."""
-    made = make_plan(job, threads=2)
-    left = {}
+    """Run the plan, and return the steps that it leaves to Snakemake, in order."""
 
-    def visit(name):
-        if not (job.steps / name).exists():
-            step = made.step(name)
-            for needed in step.needs:
-                visit(needed)
-            left[name] = {"name": name, "label": step.label, "rule": name.partition("-")[0]}
+    def pending():
+        made = read_plan(job)
+        left = (made.by_key[key] for key in made.pending)
+        return [{"name": s.name, "label": s.label, "rule": s.maker} for s in left if s.rule]
 
-    for name in made.linked:
-        visit(name)
-    return list(left.values())
+    planning.make_plan(job, threads=2, is_first=True)
+    measured = pending() if read_plan(job).is_measuring else []
+    if read_plan(job).is_measuring:
+        for step in measured:
+            make_step(job, step["name"])
+        planning.replan(job, job.steps / "replan.json", threads=2)
+    if read_plan(job).shards:
+        streaming.stream_source(job, job.steps / "stream_source.json", threads=2)
+    return measured + pending()
 
 
-def finish(job, steps):
-    for step in steps:
-        (measure_quality if step["rule"] == "measure_quality" else make_step)(job, step["name"])
-    link_output(job)
-    publish(job)
+def make_step(job, name):
+    steps.make_step(job, job.steps / name, threads=1)
+
+
+def finish(job, planned):
+    for step in planned:
+        make_step(job, step["name"])
+    link.link_output(job, job.steps / "linked", threads=1)
+    publish.publish(job, job.output, threads=1)
     return job.output
 
 
@@ -110,8 +118,9 @@ class Run:
 
     @property
     def jobs(self):
-        """How many jobs of each rule ran."""
-        return Counter(re.findall(r"^(?:local)?(?:rule|checkpoint) (\w+):$", self.text, re.M))
+        """How many jobs of each rule ran, but for the stamps, which run no command."""
+        rules = re.findall(r"^(?:local)?(?:rule|checkpoint) (\w+):$", self.text, re.M)
+        return Counter(rule for rule in rules if not rule.endswith("stamp"))
 
 
 def command(folder, *arguments, workflow=ROOT, **settings):

@@ -14,7 +14,7 @@ from weightmill.configuration.files import read_config
 from weightmill.configuration.models import Models, overlay
 from weightmill.configuration.values import CONFIG, validate
 from weightmill.errors import WeightmillError
-from weightmill.store.link import sha256_of
+from weightmill.store.checksums import sha256_of
 from weightmill.targets import SUMMARY
 
 Target = str | os.PathLike[str]

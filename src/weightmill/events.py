@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,12 @@ def post(kind: Kind, text: str, **details: object) -> bool:
         finally:
             os.close(descriptor)
     return False
+
+
+def say(kind: Kind, text: str, **details: object) -> None:
+    """Post a line, or print it if nobody would show it."""
+    if not post(kind, text, **details):
+        print(text, file=sys.stderr, flush=True)
 
 
 def read(path: Path, start: int = 0) -> tuple[list[Event], int]:

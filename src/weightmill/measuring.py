@@ -11,9 +11,7 @@ from typing import Any, ClassVar, Literal
 from weightmill.progress import Progress
 from weightmill.settings import Settings
 
-Rule = Literal[
-    "compute_imatrix", "calibrate", "measure_costs", "measure_reference", "measure_quality"
-]
+Rule = Literal["compute_imatrix", "calibrate", "measure_reference", "measure_quality"]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 
 from weightmill.errors import WeightmillError
-from weightmill.gguf_types import FLOATS, GGUF_DTYPES, by_llama_quantize
-from weightmill.settings import Settings
+from weightmill.gguf_types import FLOATS, GGUF_DTYPES
+from weightmill.settings import NO_EVALUATION, Settings
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ TARGETS = {
         ),
         Target(
             "model.gguf",
-            "weightmill.formats.gguf.derived",
+            "weightmill.formats.gguf.write",
             "serialize_weights",
             (
                 *("dtype", "context_length", "gguf_pre_tokenizer"),
@@ -51,7 +51,7 @@ TARGETS = {
         ),
         Target(
             "imatrix.gguf",
-            "weightmill.formats.gguf.calibration",
+            "weightmill.runtime.imatrix",
             "serialize_weights",
             ("context_length", "gguf_pre_tokenizer", "task"),
             files=("calibration", "chat_template"),
@@ -190,31 +190,16 @@ def prerequisites(target: Target, settings: Settings) -> dict[str, str]:
     named = {dtype for dtype in dtypes if not _is_fitted(dtype)}
     first = {}
     # Types of 8 bits and more use no matrix, but a release holds one for others to use.
-    if named - {*FLOATS, "q8"} or (named and (settings.tensor_types or target.name == "release")):
+    # It also plots each fitted file beside a named type, which gets the matrix.
+    is_text = not os.path.isdir(settings.calibration)
+    is_plotted = is_text and settings.evaluation != NO_EVALUATION
+    is_shipped = target.name == "release" and (named or is_plotted)
+    if named - {*FLOATS, "q8"} or (named and settings.tensor_types) or is_shipped:
         first["imatrix"] = "imatrix.gguf"
     is_fed_back = target.name == "vllm" and settings.scheme == "w4a16"
-    if (is_fed_back or any(map(_is_fitted, dtypes))) and not os.path.isdir(settings.calibration):
+    if (is_fed_back or any(map(_is_fitted, dtypes))) and is_text:
         first["calibration"] = "calibration"
     return first
-
-
-def needs_calibration(target: Target, settings: Settings) -> bool:
-    """Whether imatrix.gguf is to be built first. Types of 8 bits and more use no matrix."""
-    dtypes = _gguf_dtypes(target, settings)
-    is_used = bool(set(dtypes) - {*FLOATS, "q8"} or (dtypes and settings.tensor_types))
-    return settings.calibration is not None and (is_used or target.name == "release")
-
-
-def programs_of(target: Target, settings: Settings) -> dict[str, str]:
-    """The programs of llama.cpp that the target would run, by the rule that runs each."""
-    programs = {"imatrix.gguf": {"compute_imatrix": "llama-imatrix"}}.get(target.name, {})
-    if any(
-        by_llama_quantize(each, settings.tensor_types) for each in _gguf_dtypes(target, settings)
-    ):
-        programs["quantize_gguf"] = "llama-quantize"
-    if target.name == "release":
-        programs["measure_reference"] = "llama-perplexity"
-    return programs
 
 
 def verified_with(name: str) -> tuple[str, ...]:

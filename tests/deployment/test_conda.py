@@ -34,20 +34,21 @@ def test_jobs_in_the_environment_make_the_same_bytes_and_keys(with_conda, tmp_pa
     assert sha256(tmp_path / "output/model.pap") == example_sha256
     assert result.jobs["serialize_weights"] > 0
     assert result.text.count("Activating conda environment") == result.jobs.total()
-    assert f"python {ROOT}/scripts/make_step.py" in result.text.replace("/python ", "")
+    assert f"python {ROOT}/scripts/job.py" in result.text.replace("/python ", "")
 
     local = snakemake(tmp_path / "local", "output/model.pap", cache_dir=tmp_path / ".weightmill")
     assert local.jobs["link_output"] == 1
     assert local.jobs["serialize_weights"] == 0
 
 
-def test_llama_quantize_and_verification_need_no_llama_cpp_on_path(with_conda, tmp_path):
-    require("llama-quantize")
+def test_a_matrix_and_verification_need_no_llama_cpp_on_path(with_conda, tmp_path):
+    require("llama-imatrix")
     source = tiny_model("llama", tmp_path / "source", hidden_size=256, intermediate_size=256)
-    settings = {"source": source, "dtype": "iq3_m"}
+    settings = {"source": source, "dtype": "iq3_m", "calibration": ROOT / "examples/stories.txt"}
     result = with_conda(tmp_path, "output/model.gguf.verify.json", **settings)
-    assert result.jobs["quantize_gguf"] == 1
-    local = build(tmp_path / "local", "model.gguf", **settings)
+    assert result.jobs["compute_imatrix"] == 1
+    matrix = tmp_path / "output/imatrix.gguf"
+    local = build(tmp_path / "local", "model.gguf", source=source, dtype="iq3_m", imatrix=matrix)
     assert sha256(tmp_path / "output/model.gguf") == sha256(local)
     verdict = json.loads((tmp_path / "output/model.gguf.verify.json").read_text())
     assert verdict["passed"]

@@ -1,5 +1,6 @@
 """What a second build of a folder does after an edit, damage or a failure."""
 
+import os
 import shutil
 
 import fp8_models as fp8
@@ -7,7 +8,7 @@ import pytest
 import torch
 from fp8_models import files_of
 from safetensors.torch import load_file, save_file
-from support import build, finish, plan, sha256, start
+from support import build, finish, make_step, plan, sha256, start
 
 from weightmill.errors import WeightmillError
 
@@ -81,9 +82,12 @@ def test_adding_blobs_quantises_nothing_again(tmp_path, inputs):
 
 
 def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
+    """In a text file, a change that moves the mtime would be an edit."""
+    data, status = bytearray(path.read_bytes()), path.stat()
     data[-1] ^= 1
     path.write_bytes(data)
+    if path.suffix == ".json":
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @pytest.mark.parametrize("keep_parts", [True, False])
@@ -103,8 +107,8 @@ def test_damaged_and_missing_files_are_repaired(tmp_path, inputs, target, keep_p
 @pytest.mark.parametrize("target", VICTIMS)
 def test_nothing_appears_before_every_job_is_done(tmp_path, inputs, target):
     job = start(tmp_path, target, **inputs)
-    with pytest.raises(WeightmillError):
-        finish(job, plan(job)[:-1])
+    for step in plan(job)[:-1]:
+        make_step(job, step["name"])
     assert not job.output.exists()
     assert len(rebuild(tmp_path, target, **inputs)) == 1
 

@@ -9,13 +9,12 @@ import time
 
 import pytest
 from projects import FP8, NATIVE, assert_published, cached_parts, native_sha256
-from support import build, finish, plan, sha256, start
+from support import build, finish, make_step, plan, sha256, start
 
 from weightmill.cli.main import main
 from weightmill.progress import Progress
-from weightmill.store.blueprint import Span
 from weightmill.store.link import Linker
-from weightmill.workflow.steps import make_step
+from weightmill.store.segments import Span
 
 DAY = 86400
 
@@ -78,10 +77,14 @@ def test_gc_removes_the_least_recently_used_down_to_a_cap(tmp_path, cache):
 
 def test_gc_clears_what_killed_jobs_left_and_nothing_of_the_users(tmp_path, cache):
     output = build(tmp_path, "model.pap", source=NATIVE)
-    steps, staging = output.with_name("model.pap.steps"), output.with_name(".model.pap.staging")
-    for folder in (staging, steps / "linked"):
+    steps, measuring = output.with_name("model.pap.steps"), cache / "parts" / f".{'0' * 64}.tmp"
+    for folder in (measuring, steps / "linked"):
         folder.mkdir()
-    left = [cache / "parts" / f".{'0' * 16}.tmp", staging / "half", steps / "linked" / "model.pap"]
+    left = [
+        cache / "parts" / f".{'0' * 16}.tmp",
+        measuring / "half",
+        steps / "linked" / "model.pap",
+    ]
     foreign = [cache / "parts" / "notes.txt", output.with_name(".notes"), steps / "notes.txt"]
     for path in (*left, *foreign):
         path.write_text("x")

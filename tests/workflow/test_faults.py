@@ -24,12 +24,11 @@ from projects import (
     refusal,
     with_own_mounts,
 )
-from support import build, command, plan, run, sha256, snakemake, start
+from support import build, command, make_step, plan, run, sha256, snakemake, start
 
 from weightmill.errors import WeightmillError
 from weightmill.workflow.build import Build
 from weightmill.workflow.link import link_output
-from weightmill.workflow.steps import make_step
 
 KILLS = 50
 
@@ -169,7 +168,7 @@ def test_a_source_that_changes_during_the_build(tmp_path, moment):
     planned = plan(job)
     steps = {
         "before encoding": lambda: [make_step(job, part["name"]) for part in planned],
-        "before the link": lambda: link_output(job),
+        "before the link": lambda: link_output(job, job.steps / "linked", 1),
     }
     with pytest.raises(WeightmillError, match="changed during the build"):
         for name, step in steps.items():

@@ -21,7 +21,7 @@ from projects import (
 )
 from support import build, sha256, snakemake, start
 
-from weightmill.workflow.source import check_source, hash_tensors
+from weightmill.workflow.planning import check_source, hash_tensors
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
 
     weights = {"serialize_weights": parts(after_editing())["serialize_weights"]}
     assert "Nothing to be done" in after_editing("README.md", "src/weightmill/cli/main.py").text
-    assert not parts(after_editing("src/weightmill/tensors/kernels/affine.py"))
+    assert not parts(after_editing("src/weightmill/formats/pap/write.py"))
     assert parts(after_editing("src/weightmill/tensors/recipes/q8.py")) == weights
     run = after_editing("src/weightmill/tensors/kernels/q8.c")
     assert parts(run) == weights
@@ -109,13 +109,13 @@ def test_edited_code_rebuilds_the_steps_that_use_it(tmp_path):
 def test_a_cluster_hashes_in_batches_and_only_what_changed(tmp_path, monkeypatch):
     def batches():
         job = start(tmp_path, "bf16", source=source)
-        check_source(job, tmp_path / "findings.json")
+        check_source(job, tmp_path / "findings.json", threads=2)
         found = json.loads((tmp_path / "findings.json").read_text())
         for number in range(len(found["hashing"])):
             hash_tensors(job, tmp_path / f"hash_tensors-{number}.json", threads=2)
         return len(found["hashing"]), found["bytes"] > 0
 
-    monkeypatch.setattr("weightmill.workflow.source.HASHING_JOB_BYTES", 1)
+    monkeypatch.setattr("weightmill.workflow.planning.HASHING_JOB_BYTES", 1)
     source = copy_of(FP8, tmp_path / "source")
     assert batches() == (2, True)
     assert batches() == (0, False)
@@ -142,8 +142,7 @@ def test_a_damaged_or_deleted_part_is_encoded_again(tmp_path, source, built):
     damage(damaged)
     deleted.unlink()
     built.unlink()
-    run = snakemake(tmp_path, PAP, source=source)
-    assert "is damaged. Encoding it again" in run.text
+    assert parts(snakemake(tmp_path, PAP, source=source)) == {"serialize_weights": 2}
     assert assert_published(built) == native_sha256("f16")
     assert sha256(damaged) == sound and deleted.exists()
 

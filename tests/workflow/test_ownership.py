@@ -103,7 +103,8 @@ def test_a_summary_stands_when_the_sheet_fails(tmp_path):
     assert "output/Total/model.pap: no source is set" in run.text
     before = summary.read_text()
     snakemake(tmp_path, "sheet", verify="false")
-    assert summary.read_text() == before and before.count("passed") == 2
+    assert summary.read_text() == before and before.count("incomplete") == 2
+    assert "passed" not in before
     sheet.write_text("name\tdtpye\nours\tq8\n")
     assert "Did you mean dtype" in refusal(snakemake(tmp_path, "sheet", check=False))
     assert summary.read_text() == before
@@ -112,14 +113,6 @@ def test_a_summary_stands_when_the_sheet_fails(tmp_path):
     summary.write_text("my own table\n")
     assert "not a summary that" in refusal(snakemake(tmp_path, "sheet", "-F", check=False))
     assert summary.read_text() == "my own table\n"
-
-
-def test_a_row_named_for_a_new_target_keeps_working(tmp_path):
-    (tmp_path / "config").mkdir()
-    (tmp_path / "config/models.tsv").write_text(f"name\tsource\nrelease\t{NATIVE}\n")
-    assert "Rename the row" in refusal(snakemake(tmp_path, "output/release", check=False))
-    snakemake(tmp_path, "sheet", verify="false")
-    assert assert_published(tmp_path / "output/release/model.pap") == native_sha256("f16")
 
 
 @pytest.mark.parametrize(("target", "victim"), [("model.pap", ""), ("bf16", "config.json")])

@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 from projects import FP8, LLAMA, NATIVE, PAP, assert_published, native_sha256, parts, refusal
 from support import VECTORS, build, require, sha256, snakemake, weightmill
 
-from weightmill.workflow import needs
-from weightmill.workflow.plan import Step
+from weightmill.workflow import resources
 
 
 def listed(sums):
@@ -36,7 +36,7 @@ def test_a_plan_then_a_rule_then_the_target(tmp_path, keep_parts):
     assert "Nothing to be done" in ask(sums).text
 
     run = ask(PAP)
-    assert run.jobs == {"export_tokenizer": 1, "link_output": 1, "publish_file": 1}
+    assert run.jobs == dict.fromkeys(["plan", "export_tokenizer", "link_output", "publish_file"], 1)
     assert f"{len(weights)} of {len(steps)} parts reused" in run.text
     assert assert_published(tmp_path / PAP) == native_sha256("f16")
 
@@ -64,7 +64,7 @@ def test_every_other_conversion_rule_can_be_named(tmp_path):
     before = [listed(tmp_path / name) for name in sums]
     assert before[0][0].endswith(".safetensors")
     assert set(snakemake(tmp_path, *targets.values()).jobs) == {
-        *("link_output", "publish_file", "publish_folder")
+        *("plan", "link_output", "publish_file", "publish_folder")
     }
     assert [listed(tmp_path / name) for name in sums] == before
     # A published folder's steps hold no second copy.
@@ -111,9 +111,9 @@ def test_a_calibration_text_becomes_a_matrix_with_provenance_and_is_used(tmp_pat
 @pytest.mark.parametrize("cores", [1, 2, 8, 64])
 @pytest.mark.parametrize("count", [1, 4, 8, 64])
 def test_the_steps_threads_fill_the_cores(cores, count):
-    threads = needs.threads(Step("", "a.part", "", 0, "", 0, [], 0, 1 / count), cores)
+    threads = resources.threads(replace(resources.UNKNOWN, share=1 / count), cores)
     busy = threads * min(count, cores // threads)
-    assert busy == min(cores, count * needs.MOST_THREADS)
+    assert busy == min(cores, count * resources.MOST_THREADS)
 
 
 def test_a_release_that_keeps_no_parts_is_built_and_reproduced(tmp_path):

@@ -10,9 +10,9 @@ from weightmill.configuration.values import parse_size
 from weightmill.errors import WeightmillError
 from weightmill.progress import human_size
 from weightmill.store.atomic import remove, try_lock
-from weightmill.store.collect import KINDS, LEFTOVERS, choose, survey
+from weightmill.store.collect import KINDS, LEFTOVERS, choose, size_of, survey
 from weightmill.targets import TARGETS
-from weightmill.workflow.steps import unfinished
+from weightmill.workflow.step_files import unfinished
 
 AGE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]?)")
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "": 86400, "w": 7 * 86400}
@@ -66,13 +66,7 @@ def _clear_unfinished(outputs: Path, dry_run: bool) -> list[tuple[Path, int]]:
         cleared = []
         for name in (f"{row}{target}.steps" for row in ("", "*/") for target in TARGETS):
             for steps in outputs.glob(name):
-                for path in unfinished(steps):
-                    files = [each for each in (path, *path.rglob("*")) if each.is_file()]
-                    cleared.append((path, sum(each.lstat().st_size for each in files)))
-        # Where the first release kept its unfinished work.
-        for name in (f"{row}.{target}.staging" for row in ("", "*/") for target in TARGETS):
-            for path in outputs.glob(name):
-                cleared.append((path, sum(each.lstat().st_size for each in path.rglob("*"))))
+                cleared += [(path, size_of(path)) for path in unfinished(steps)]
         for path, _ in () if dry_run else cleared:
             remove(path)
         return cleared

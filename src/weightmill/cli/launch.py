@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,7 +52,6 @@ def launch(
     folder: Path = Path(),
     hides_log: bool = True,
     hides_output: bool = True,
-    variables: Mapping[str, str] | None = None,
 ) -> Outcome:
     """`show` gets the new events several times a second. `folder` is Snakemake's working folder."""
     # Not in the system's temporary folder, which a cluster's nodes do not share.
@@ -66,7 +65,7 @@ def launch(
             snakemake_command(arguments),
             stdout=log if hides_log and hides_output else None,
             stderr=log if hides_log else None,
-            env={**os.environ, **(variables or {}), events.VARIABLE: os.path.abspath(posted.name)},
+            env={**os.environ, events.VARIABLE: os.path.abspath(posted.name)},
         )
         try:
             found = _follow(process, Path(posted.name), show)

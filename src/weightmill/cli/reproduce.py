@@ -18,10 +18,8 @@ from weightmill.errors import WeightmillError
 from weightmill.formats.gguf.imatrix import FILE_NAME
 from weightmill.formats.provenance import read_provenance
 from weightmill.settings import NO_NAME
-from weightmill.store.checksums import SUMS, parse_checksums
-from weightmill.store.link import sha256_of
+from weightmill.store.checksums import SUMS, parse_checksums, sha256_of
 from weightmill.targets import REVISIONS, TARGETS
-from weightmill.workflow.programs import WEIGHTS_ONLY
 
 MOST_NAMES_SHOWN = 10
 FILES = {
@@ -95,7 +93,7 @@ def _damaged(output: Path, recorded: Mapping[str, Any]) -> str | None:
 def _settings(recorded: Mapping[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     """The file may come from anyone, so it chooses no path and only its target's own settings."""
     given = recorded["settings"]
-    settings = {name: given.get(name) for name in TARGETS[recorded["target"]].settings}
+    settings = {name: given.get(name) for name in (*TARGETS[recorded["target"]].settings, "accept")}
     for role, revision in REVISIONS.items():
         origin, named = recorded["inputs"].get(role), getattr(args, role)
         if named is not None:
@@ -134,7 +132,6 @@ def _rebuild(target: str, settings: Mapping[str, Any], args: argparse.Namespace)
             [f"output/{target}", f"-j{args.jobs}", f"--directory={folder}"],
             lambda new: display.show([e for e in new if e["kind"] not in ("note", "result")]),
             folder,
-            variables={WEIGHTS_ONLY: "1"},
         )
         display.close()
         if outcome.status:

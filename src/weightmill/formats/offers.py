@@ -2,21 +2,31 @@
 
 import importlib
 import io
+from collections.abc import Collection
 from contextlib import redirect_stderr
 from dataclasses import replace
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.inputs import Sources
 from weightmill.layout import Folder, Layout
-from weightmill.losses import accepting
+from weightmill.losses import accepting, taken
+from weightmill.measuring import Unmeasured, planning
 from weightmill.settings import Settings
 from weightmill.targets import TARGETS, Target, check_dtype
 
 
 def describe(target: Target, sources: Sources, settings: Settings) -> Layout | Folder:
+    return described(target, sources, settings)[0]
+
+
+def described(
+    target: Target, sources: Sources, settings: Settings
+) -> tuple[Layout | Folder, Collection[str]]:
+    """The layout, and the losses that `accept` has let pass."""
     try:
         check_dtype(target, settings)
-        return _layout(target, sources, settings)
+        with accepting(settings.accept):
+            return _layout(target, sources, settings), taken()
     except WeightmillError as refusal:
         sources.doubt_headers()
         if not isinstance(refusal, WrongTarget):
@@ -33,21 +43,21 @@ def possible_targets(sources: Sources, settings: Settings, but: str = "") -> lis
     possible = []
     for target in TARGETS.values():
         try:
-            with redirect_stderr(io.StringIO()):  # warnings about targets that nobody asked for
-                if target.name in (but, "imatrix.gguf", "release"):  # made of model.gguf
+            # Nobody asked for these targets, nor for their warnings and measurements.
+            with redirect_stderr(io.StringIO()), accepting(settings.accept), planning(None):
+                if target.name in (but, "imatrix.gguf", "calibration", "release"):  # of model.gguf
                     continue
                 if target.name == "merged" and settings.quantized is None:
                     if not mtp_prefixes(sources.source.config, list(sources.source.tensors)):
                         continue
                 else:
                     _layout(target, sources, replace(settings, dtype="f16"))
-        except (WeightmillError, ModuleNotFoundError):
+        except (WeightmillError, Unmeasured, ModuleNotFoundError):
             continue
         possible.append(target.name)
     return possible
 
 
 def _layout(target: Target, sources: Sources, settings: Settings) -> Layout | Folder:
-    with accepting(settings.accept):
-        layout = importlib.import_module(target.module).describe(sources, settings)
-        return layout if isinstance(layout, Folder) else list(layout)
+    layout = importlib.import_module(target.module).describe(sources, settings)
+    return layout if isinstance(layout, Folder) else list(layout)

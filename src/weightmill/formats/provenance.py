@@ -10,16 +10,15 @@ from blake3 import blake3
 from weightmill import __version__
 from weightmill.errors import WeightmillError
 from weightmill.settings import EXAMPLE, Settings
-from weightmill.store.blueprint import WHOLE, Span
-from weightmill.store.checksums import SUMS
 from weightmill.store.digests import digest_of_file
+from weightmill.store.segments import Span
 from weightmill.targets import TARGETS, Target
 
 if TYPE_CHECKING:
     from weightmill.sources.checkpoints.checkpoint import Checkpoint
 
 VERSION = 1
-FIELDS: dict[str, type] = dict.fromkeys(("target", "sha256", "weightmill"), str)
+FIELDS: dict[str, type] = dict.fromkeys(("target", "weightmill"), str)
 FIELDS |= dict.fromkeys(("settings", "tools", "inputs"), dict)
 INPUT_FIELDS = {
     "kind": str,
@@ -49,39 +48,50 @@ def describe_inputs(
         files = {name: digest_of_file(path) for name, path in small}
         if checkpoint.header_digest:
             files["header"] = checkpoint.header_digest
-        content = {"files": files, "tensors": tensors[role]}
         inputs[role] = {
             "kind": "hub" if hub else "example" if checkpoint.folder == EXAMPLE else "local",
             "repo": hub.repo if hub else None,
             "commit": hub.commit if hub else None,
-            "digest": blake3(json.dumps(content, sort_keys=True).encode()).hexdigest(),
-            **content,
+            "files": files,
+            "tensors": tensors[role],
         }
     return inputs
 
 
-def document(
+def with_digests(inputs: Mapping[str, Any], streamed: Mapping[str, str]) -> dict[str, Any]:
+    """Each input with one digest of all of it. `streamed` has those that the plan lacked."""
+    whole = {}
+    for role, each in inputs.items():
+        tensors = {name: streamed.get(digest, digest) for name, digest in each["tensors"].items()}
+        content = {"files": each["files"], "tensors": tensors}
+        digest = blake3(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        whole[role] = each | content | {"digest": digest}
+    return whole
+
+
+def origin(
     target: Target,
     settings: Settings,
     inputs: Mapping[str, Any],
     files: Mapping[str, str],
-    size: int,
     tools: Mapping[str, str],
-) -> bytes:
-    """`files` has the SHA-256 of each file of the output."""
+) -> dict[str, Any]:
+    """All but the size and the checksum of the whole, which a copy inside it cannot hold."""
     content = {
         "provenance_version": VERSION,
         "weightmill": __version__,
         "target": target.name,
-        "sha256": files[SUMS if target.is_folder else WHOLE],
-        "size": size,
-        "settings": {name: getattr(settings, name) for name in target.settings},
+        "settings": {name: getattr(settings, name) for name in (*target.settings, "accept")},
         "tools": tools,
         "digest_algorithm": "blake3",
         "inputs": inputs,
     }
     if target.name == "release":  # whose other files hold figures that vary with the processor
         content["weights"] = {name: sha for name, sha in files.items() if name.endswith(".gguf")}
+    return content
+
+
+def pack(content: Mapping[str, Any]) -> bytes:
     return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n"
 
 
@@ -98,11 +108,13 @@ def read_provenance(path: Path) -> dict[str, Any]:
             else f"{path} has provenance version {version}, and this release reads version "
             f"{VERSION}. Upgrade weightmill."
         )
-    _check_fields(path, content, FIELDS)
-    for origin in content["inputs"].values():
-        _check_fields(path, origin, INPUT_FIELDS)
-        if origin["kind"] == "hub" and not is_hub_id(origin["repo"] or ""):
-            raise WeightmillError(f'{path} is damaged: "{origin["repo"]}" is not a hub id.')
+    _check_fields(
+        path, content, FIELDS | ({"weights": dict} if "weights" in content else {"sha256": str})
+    )
+    for each in content["inputs"].values():
+        _check_fields(path, each, INPUT_FIELDS)
+        if each["kind"] == "hub" and not is_hub_id(each["repo"] or ""):
+            raise WeightmillError(f'{path} is damaged: "{each["repo"]}" is not a hub id.')
     if content["target"] not in TARGETS:
         raise WeightmillError(f'{path} describes "{content["target"]}", which is not a target.')
     return content

@@ -22,9 +22,9 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """A name that no other process uses, which is renamed to `path` if the block succeeds."""
-    temporary = (scratch or path.parent) / f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
+    temporary = path.parent / f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
     try:
         yield temporary
         os.replace(temporary, path)
@@ -52,6 +52,11 @@ def read_record(path: Path) -> Any:
     except OSError:
         return None
     return json.loads(body) if xxh3_64_hexdigest(body).encode() == checksum else None
+
+
+def point(path: Path, target: str | Path) -> None:
+    with replacing(path) as temporary:
+        temporary.symlink_to(target)
 
 
 def try_lock(descriptor: int) -> bool:

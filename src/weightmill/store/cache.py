@@ -34,20 +34,14 @@ class Cache:
                 path.chmod(stat.S_IMODE(self.root.stat().st_mode) & ~stat.S_ISVTX)
         return path
 
+    def blob(self, key: str) -> Path:
+        return self.root / "parts" / key
+
     def recall(self, kind: str, key: str) -> Any:
-        """A record, or None. Reading counts as a use, which `weightmill gc` goes by."""
-        path = self.root / kind / f"{key}.json"
-        value = read_record(path)
-        if value is not None:
-            try:
-                os.utime(path)
-            except OSError:  # another user's file, or a cache that we may only read
-                with suppress(OSError):
-                    self.remember(kind, key, value)
-        return value
+        return recall(self.root / kind / f"{key}.json")
 
     def remember(self, kind: str, key: str, value: Any) -> None:
-        write_record(self.folder(kind) / f"{key}.json", value, self.file_mode)
+        remember(self.folder(kind) / f"{key}.json", value)
 
     def open_lock(self, kind: str, name: str) -> int:
         descriptor = os.open(self.folder(kind) / name, os.O_RDWR | os.O_CREAT, 0o666)
@@ -69,3 +63,19 @@ class Cache:
         """Until this process ends, `weightmill gc` spares all that is used from now on."""
         fcntl.flock(self.open_lock("leases", run), fcntl.LOCK_EX)
         return self.root / "leases" / run
+
+
+def recall(path: Path) -> Any:
+    """A record, or None. Reading counts as a use, which `weightmill gc` goes by."""
+    value = read_record(path)
+    if value is not None:
+        try:
+            os.utime(path)
+        except OSError:  # another user's file, or a cache that we may only read
+            with suppress(OSError):
+                remember(path, value)
+    return value
+
+
+def remember(path: Path, value: Any) -> None:
+    write_record(path, value, path.parent.stat().st_mode & 0o444)

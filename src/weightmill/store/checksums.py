@@ -1,10 +1,17 @@
 """The files that `sha256sum -c` reads."""
 
+import hashlib
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 SUMS = "SHA256SUMS"
 ESCAPES = {"\\\\": "\\", "\\n": "\n", "\\r": "\r"}
+
+
+def sha256_of(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def checksum_line(sha256: str, name: str) -> bytes:

@@ -1,6 +1,5 @@
 """Digests of our own code, so that editing a step rebuilds what the step made."""
 
-import ast
 import os
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -9,74 +8,38 @@ from pathlib import Path
 from blake3 import blake3
 
 PACKAGE = Path(__file__).parent.parent
-# These only word messages.
-SHAPES_NO_BYTES = {"weightmill.errors", "weightmill.progress"}
+TENSOR_CODE = ("tensors", "dtypes.py", "gguf_types.py")  # all that a recipe may use
+
+
+def code_of(kinds: Iterable[type]) -> tuple[str, ...]:
+    """The files and folders with the code of these classes."""
+    names: set[str] = set()
+    for kind in kinds:
+        modules = [base.__module__ for base in kind.__mro__]
+        if any(module.startswith("weightmill.tensors.") for module in modules):
+            names.update(TENSOR_CODE)
+        if modules[0].startswith("weightmill."):
+            names.add("/".join(modules[0].split(".")[1:]) + ".py")
+    return tuple(sorted(name for name in names if not name.startswith("tensors/")))
 
 
 @cache
-def _source(name: str) -> bytes:
-    return (PACKAGE / name).read_bytes()
-
-
-def files_digest(names: Iterable[str]) -> str:
-    """Of files named from the top of the package."""
+def code_digest(names: tuple[str, ...], leaving_out: tuple[str, ...] = ()) -> str:
+    """Of files and folders named from the top of the package."""
     hasher = blake3()
-    for name in sorted(names):
-        hasher.update(f"{name} {len(_source(name))}\n".encode())
-        hasher.update(_source(name))
+    for name in sorted({file for each in names for file in _files(each, leaving_out)}):
+        with open(f"{PACKAGE}/{name}", "rb") as file:
+            source = file.read()
+        hasher.update(f"{name} {len(source)}\n".encode() + source)
     return hasher.hexdigest()
 
 
-def imports(source: bytes) -> Iterator[str]:
-    """Every dotted name that an import statement may mean as a module."""
-    pending: list[ast.AST] = [ast.parse(source)]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield node.module
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        # Not ast.walk: no expression holds an import, and they are most of the nodes.
-        pending += [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr)]
-
-
-@cache
-def _imported_by(name: str) -> list[str]:
-    return list(imports(_source(name)))
-
-
-@cache
-def files_of(modules: tuple[str, ...]) -> tuple[str, ...]:
-    """The modules, all that they import from this package, and the C of their kernels."""
-    names: set[str] = set()
-    pending = list(modules)
-    while pending:
-        module = pending.pop()
-        if not module.startswith("weightmill.") or module in SHAPES_NO_BYTES:
-            continue
-        name = "/".join(module.split(".")[1:]) + ".py"
-        path = PACKAGE / name
-        if name in names or not path.is_file():
-            continue
-        names.add(name)
-        pending += _imported_by(name)
-        if path.with_suffix(".c").is_file():
-            for pattern in (f"{path.stem}*.c", "*.h", "module.c"):
-                names |= {str(file.relative_to(PACKAGE)) for file in path.parent.glob(pattern)}
-    return tuple(sorted(names))
-
-
-@cache
-def package_digest(leaving_out: tuple[str, ...]) -> str:
-    """Covers the whole package but for the named folders and files."""
-    names = []
-    for folder, inner, files in os.walk(PACKAGE):
-        inner[:] = [name for name in inner if name not in (*leaving_out, "__pycache__")]
+def _files(name: str, leaving_out: tuple[str, ...]) -> Iterator[str]:
+    if not (PACKAGE / name).is_dir():
+        yield name
+    for folder, inner, files in os.walk(PACKAGE / name):
+        inner[:] = [each for each in inner if each not in (*leaving_out, "__pycache__")]
         place = folder[len(str(PACKAGE)) + 1 :]
-        names += [
-            os.path.join(place, name)
-            for name in files
-            if name.endswith((".py", ".c", ".h", ".txt")) and name not in leaving_out
-        ]
-    return files_digest(names)
+        for file in files:
+            if file.endswith((".py", ".c", ".h", ".txt")) and file not in leaving_out:
+                yield os.path.join(place, file)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightmill.store.atomic import TEMPORARY_SUFFIX, try_lock
+from weightmill.store.atomic import TEMPORARY_SUFFIX, remove, try_lock
 from weightmill.store.cache import Cache
 
 # Pins are not here: without its pin, a build could move to another commit.
 KINDS = ("parts", "digests", "verdicts")
 KEY = re.compile(r"[0-9a-f]{64}")
-TEMPORARY = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(TEMPORARY_SUFFIX)}")
+TEMPORARY = re.compile(rf"\.([0-9a-f]{{16}}|{KEY.pattern}){re.escape(TEMPORARY_SUFFIX)}")
 LEASE = re.compile(r"[0-9a-f]{8}")
 LEFTOVERS = "leftovers"
 
@@ -32,7 +32,7 @@ class Item:
             if self.paths[0].stat().st_mtime > self.used:
                 return False
         for path in self.paths:
-            path.unlink(missing_ok=True)
+            remove(path)
         return True
 
 
@@ -70,6 +70,15 @@ def choose(found: Survey, older_than: float | None, cap: int | None) -> list[Ite
     return chosen
 
 
+def size_of(path: Path) -> int:
+    """Of a file or a folder, without what its links lead to."""
+    size = 0
+    with suppress(FileNotFoundError):
+        for each in (path, *(() if path.is_symlink() else path.rglob("*"))):
+            size += 0 if each.is_symlink() or each.is_dir() else each.stat().st_size
+    return size
+
+
 def _files(folder: Path) -> dict[str, os.stat_result]:
     files = {}
     for path in folder.iterdir() if folder.is_dir() else ():
@@ -84,10 +93,10 @@ def _entries(folder: Path) -> Iterator[Item]:
         key = name.removesuffix(".json")
         if key != name and KEY.fullmatch(key):
             names = [name, key] if key in files else [name]
-            size = sum(files[each].st_size for each in names)
+            size = sum(size_of(folder / each) for each in names)
             yield Item(folder.name, tuple(folder / each for each in names), size, status.st_mtime)
         elif TEMPORARY.fullmatch(name) or (KEY.fullmatch(name) and f"{name}.json" not in files):
-            yield Item(LEFTOVERS, (folder / name,), status.st_size, status.st_mtime)
+            yield Item(LEFTOVERS, (folder / name,), size_of(folder / name), status.st_mtime)
 
 
 def _locks(folder: Path, names: re.Pattern[str]) -> Iterator[Item]:

@@ -52,19 +52,23 @@ def digest_file(
     if all(extent in digests for extent in extents):
         return digests
     key = _record_key(path, known)
-    with cache.alone_on(key), ThreadPoolExecutor(threads) as pool:
+    with cache.alone_on(key):
         digests = remembered(cache, path, known)
         settle(known)
-        tasks = _tasks(sorted(set(extents) - set(digests)))
-        # The largest first, so that the threads finish together.
-        for found in pool.map(
-            lambda task: _digest_extents(path, task, progress),
-            sorted(tasks, key=lambda task: -sum(length for _, length in task)),
-        ):
-            digests.update(found)
+        digests |= digest_extents(path, set(extents) - set(digests), threads, progress)
         check_unchanged({path: known})
         cache.remember("digests", key, [[*extent, digest] for extent, digest in digests.items()])
     return digests
+
+
+def digest_extents(
+    path: str, extents: Iterable[Extent], threads: int, progress: Progress | None = None
+) -> dict[Extent, str]:
+    # The largest first, so that the threads finish together.
+    tasks = sorted(_tasks(sorted(extents)), key=lambda task: -sum(length for _, length in task))
+    with ThreadPoolExecutor(threads) as pool:
+        found = pool.map(lambda task: _digest_extents(path, task, progress), tasks)
+        return {extent: digest for some in found for extent, digest in some.items()}
 
 
 def _tasks(extents: Iterable[Extent]) -> Iterator[list[Extent]]:

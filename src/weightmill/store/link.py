@@ -12,8 +12,8 @@ from typing import NamedTuple
 from xxhash import xxh3_64
 
 from weightmill.progress import Progress
-from weightmill.store.blueprint import Cached, Segment, Span, length
-from weightmill.store.parts import Entry
+from weightmill.store.blobs import PART, Blob
+from weightmill.store.segments import Cached, Segment, Span, length
 from weightmill.store.signatures import changed_during_build
 from weightmill.store.space import Room, copy_range
 
@@ -59,8 +59,8 @@ class _Checker:
 
 
 class Linker:
-    def __init__(self, entries: Callable[[int], Entry], progress: Progress) -> None:
-        self.entries, self.progress = entries, progress
+    def __init__(self, parts: Callable[[int], Blob], progress: Progress) -> None:
+        self.parts, self.progress = parts, progress
         self.buffer = memoryview(bytearray(WINDOW_BYTES))
 
     def link(
@@ -75,17 +75,14 @@ class Linker:
             start = filled = 0  # of the window
             for position, segment in enumerate(segments):
                 with ExitStack() as stack:
-                    copy, done, size = (
-                        self._copier(segment, file.fileno(), stack),
-                        0,
-                        length(segment),
-                    )
+                    copy = self._copier(segment, file.fileno(), stack)
+                    done, size = 0, length(segment)
                     while done < size:
                         room.advance(count := min(size - done, WINDOW_BYTES - filled))
                         copy(done, start + filled, count)
                         done, filled = done + count, filled + count
                         if isinstance(segment, Cached):
-                            checksums = self.entries(segment.part).checksums
+                            checksums = self.parts(segment.part).files[PART].checksums or []
                             last = checksums[segment.section] if done == size else None
                             pieces.append(_Piece(filled - count, filled, segment.part, last))
                         if filled == WINDOW_BYTES:
@@ -117,8 +114,8 @@ class Linker:
         if isinstance(segment, Span):
             path, offset = segment.path, segment.offset
         else:
-            entry = self.entries(segment.part)
-            path, offset = entry.path, entry.offsets[segment.section]
+            part = self.parts(segment.part)
+            path, offset = part.path, part.offsets[segment.section]
 
         def fault() -> Exception:
             is_span = isinstance(segment, Span)
@@ -134,8 +131,3 @@ class Linker:
                 raise fault()
 
         return copy
-
-
-def sha256_of(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,31 +1,33 @@
-"""Cutting a layout into parts.
+"""Cutting a layout into parts, batches of files and measurements.
 
 The cut depends on names and shapes alone, so neither an edited tensor nor a tensor's own type
 moves a boundary.
 """
 
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
 
-from weightmill.layout import Batch, Derived, Export, Folder, Layout, Piece, Section
-from weightmill.store.blueprint import (
-    WHOLE,
-    Blueprint,
+from weightmill.layout import Batch, Export, Piece, Section
+from weightmill.measuring import Documents, Measurement, Needs
+from weightmill.store.code import code_digest, code_of
+from weightmill.store.digests import digest_of
+from weightmill.store.segments import (
     Cached,
-    Files,
+    Kind,
     Literal,
-    Part,
     Producer,
     Segment,
     Span,
-    Work,
     length,
     outline,
+    pack_segment,
 )
-from weightmill.store.code import files_digest, files_of
-from weightmill.store.digests import digest_of
-from weightmill.store.keys import Keys
-from weightmill.tensors.recipes.recipe import Recipe
+from weightmill.store.spelling import Spelled, span_of, spell
+from weightmill.tensors.recipes.recipe import Raw, Recipe
 from weightmill.tensors.recipes.tensor import Stored
 
 # A job's start costs as much as encoding about 30 million values, so parts are few. Their number
@@ -37,123 +39,173 @@ SMALL_MODEL_VALUES, LARGEST_PART_VALUES = 400_000_000, 1 << 29
 LAYER = re.compile(r"(?:^l|^(.*?)\.)(\d+)\.")
 Layer = tuple[str, int]
 OUTSIDE_LAYERS: Layer = ("", -1)
+# These encode runs of layers. Any other rule makes a whole batch in one job.
 CUT_RULES = ("serialize_weights", "export_tokenizer", "emit_graph")
 
-# Takes what only one job needs as soon as it is known, so that a huge layout is never held twice.
-Keeper = Callable[[str, object], None]
+
+@dataclass(frozen=True)
+class Node:
+    """A step that has no key yet. Its key will be of `template`, and of all that it `reads`."""
+
+    kind: Kind
+    rule: str  # empty if the job that needs it makes it
+    label: str
+    template: str
+    reads: tuple[Span | int, ...]  # spans, and the numbers of other nodes
+    needs: tuple[int, ...]  # the nodes that are made before it
+    nbytes: int
+    demands: Needs = field(default_factory=Needs)
 
 
-class _Gatherer:
-    """The distinct recipes of one part."""
+class _Part:
+    """The distinct recipes of one part, as they are gathered."""
 
-    def __init__(self, number: int, label: str, rule: str | None, keys: Keys) -> None:
-        self.number, self.label, self.rule, self.keys = number, label, rule, keys
-        self.producers: list[Producer] = []
-        self.spellings: list[str] = []
-        self.spans: list[Span] = []
-        self.kinds: set[type] = set()
-        self.sections = 0
-        self.by_content: dict[tuple[str, tuple[Span, ...]], list[Cached]] = {}
-        self.by_identity: dict[int, list[Cached]] = {}
+    def __init__(self, number: int, label: str, rule: str) -> None:
+        self.number, self.label, self.rule = number, label, rule
+        self.recipes: list[Spelled] = []
+        self.sections: list[Cached] = []
+        self.placed: dict[tuple[str, tuple[Span, ...]], list[Cached]] = {}
 
-    def place(self, producer: Producer) -> list[Cached]:
-        if placed := self.by_identity.get(id(producer)):
-            return placed
-        spans: list[Span] = []
-        content = (self.keys.spell(producer, spans, self.kinds), tuple(spans))
-        if content not in self.by_content:
-            sizes = enumerate(producer.sizes, self.sections)
-            self.by_content[content] = [Cached(self.number, *size) for size in sizes]
-            self.sections += len(self.by_content[content])
-            self.producers.append(producer)
-            self.spellings.append(content[0])
-            self.spans += spans
-            self.by_identity[id(producer)] = self.by_content[content]
-        return self.by_content[content]
-
-    def finish(self, keep: Keeper) -> Part:
-        code_files = files_of(tuple(sorted({kind.__module__ for kind in self.kinds})))
-        code = files_digest(code_files)
-        keep(f"part-{self.number}", Work(self.producers, code_files, code))
-        nbytes = sum(sum(producer.sizes) for producer in self.producers)
-        template = digest_of(code, self.spellings)
-        return Part(self.rule, self.label, template, tuple(self.spans), nbytes)
+    def place(self, producer: Producer, spelled: Spelled) -> list[Cached]:
+        content = (spelled.text, tuple(spelled.spans))
+        if content not in self.placed:
+            sizes = enumerate(producer.sizes, len(self.sections))
+            self.placed[content] = [Cached(self.number, *size) for size in sizes]
+            self.sections += self.placed[content]
+            self.recipes.append(spelled)
+        return self.placed[content]
 
 
-class _Cutter:
-    def __init__(self, keep: Keeper) -> None:
-        self.keep, self.keys = keep, Keys()
-        self.parts: list[Part] = []
-        self.batches: list[Files] = []
+class Graph:
+    def __init__(
+        self, save: Callable[[int, Any], None], is_streamed: Callable[[str], bool]
+    ) -> None:
+        """`save` takes what a node's job needs at once, so a huge layout is never held twice."""
+        self.save, self.is_streamed = save, is_streamed
+        self.nodes: dict[int, Node] = {}  # each after those that it reads
+        self.names: dict[Span, str] = {}  # every span that is read, and its tensor's name
+        self._numbers = count()
+        self._added: dict[Batch | Measurement, int] = {}
 
-    def add(self, batch: Batch, rule: str | None, part_rule: str | None, is_cut: bool) -> int:
-        """`rule` joins the files, and `part_rule` encodes each part in a job of its own."""
+    def add_batch(self, batch: Batch, rule: str, joined_by: str) -> int:
+        """`rule` encodes its parts, and `joined_by` makes its files."""
         pieces = [piece for file in batch.files.values() for piece in file]
-        derived = {piece: self.derive(piece) for piece in pieces if isinstance(piece, Derived)}
-        gatherers: list[_Gatherer] = []
-        home: dict[Layer | str, _Gatherer] = {}
+        is_cut = not rule or rule in CUT_RULES
+        labels = _labels_of_layers(pieces) if is_cut else {}
+        parts: dict[str, _Part] = {}
+        placed: dict[Recipe | Export, list[Cached]] = {}
 
-        def gather(label: str, by: str | None, members: Iterable[Layer | str]) -> None:
-            gatherers.append(_Gatherer(len(self.parts) + len(gatherers), label, by, self.keys))
-            home.update(dict.fromkeys(members, gatherers[-1]))
+        def place(piece: Recipe | Export) -> list[Cached]:
+            if piece not in placed:
+                producer = Literal(piece.data) if isinstance(piece, Export) else piece
+                spelled, by = self._spell(producer), rule if is_cut else ""
+                if shards := sorted({t.path for t in spelled.tensors if self.is_streamed(t.path)}):
+                    label = ", ".join(map(os.path.basename, shards))
+                elif isinstance(piece, Export) and is_cut:
+                    label, by = piece.rule.partition("_")[2], rule and piece.rule
+                else:
+                    is_layer = is_cut and isinstance(piece, Recipe)
+                    label = labels[_layer(piece)] if is_layer else batch.label
+                if label not in parts:
+                    parts[label] = _Part(next(self._numbers), label, by)
+                placed[piece] = parts[label].place(producer, spelled)
+            return placed[piece]
 
-        def gatherer_of(piece: Recipe | Export) -> _Gatherer:
-            if is_cut:
-                return home[piece.rule if isinstance(piece, Export) else _layer(piece)]
-            if not gatherers:
-                gather(batch.label, None, ())
-            return gatherers[0]
-
-        if is_cut:
-            for run in _runs_of_layers(pieces):
-                gather(_label(run), part_rule, run)
-            for export in sorted({piece.rule for piece in pieces if isinstance(piece, Export)}):
-                gather(export.partition("_")[2], part_rule and export, [export])
-        files = {
-            name: self._segments(file, gatherer_of, derived) for name, file in batch.files.items()
-        }
-        self.parts += [gatherer.finish(self.keep) for gatherer in gatherers]
-        self.keep(f"batch-{len(self.batches)}", files)
+        files = {name: self._segments(file, place) for name, file in batch.files.items()}
+        for part in parts.values():
+            self._finish(part)
         segments = [segment for file in files.values() for segment in file]
-        template = digest_of([(name, outline(file)) for name, file in files.items()])
-        reads = tuple(
-            segment if isinstance(segment, Span) else segment.part
-            for segment in segments
-            if not isinstance(segment, bytes)
+        reads = [each for each in segments if not isinstance(each, bytes)]
+        number = self._added[batch] = next(self._numbers)
+        self.save(number, {name: list(map(pack_segment, file)) for name, file in files.items()})
+        self.nodes[number] = Node(
+            "files",
+            joined_by,
+            batch.label,
+            digest_of([(name, outline(file)) for name, file in files.items()]),
+            tuple(each if isinstance(each, Span) else each.part for each in reads),
+            tuple(part.number for part in parts.values()),
+            sum(map(length, segments)),
         )
-        nbytes = sum(map(length, segments))
-        self.batches.append(Files(rule, batch.label, template, reads, nbytes, batch.dtype))
-        return len(self.batches) - 1
+        return number
 
-    def derive(self, piece: Derived) -> int:
-        model = self.add(Batch("the unquantised model", {WHOLE: piece.model}), None, None, True)
-        label, guess = piece.rule.partition("_")[2], self.batches[model].nbytes // 8
-        template = digest_of(piece.rule, piece.arguments)
-        self.keep(f"part-{len(self.parts)}", (piece.rule, model, piece.arguments))
-        self.parts.append(Part(piece.rule, label, template, (), guess, model))
-        return len(self.parts) - 1
+    def add_measurement(self, step: Measurement) -> int:
+        if step not in self._added:
+            spelled, demands = self._spell(step), step.needs
+            work = self.work_of(spelled)
+            reads: list[Span | int] = [*spelled.spans]
+            for number in work["steps"]:
+                # Without the header, a model is not measured again under another name.
+                node = self.nodes[number]
+                reads += node.reads if node.kind == "files" and node.rule else [number]
+            needs = tuple(number for number in work["steps"] if self.nodes[number].rule)
+            code = code_digest((*code_of(spelled.kinds), *demands.code))
+            template = digest_of(code, spelled.text)
+            number = self._added[step] = next(self._numbers)
+            self.save(number, work)
+            self.nodes[number] = Node(
+                "results",
+                step.rule,
+                step.label,
+                template,
+                tuple(reads),
+                needs,
+                demands.disk,
+                demands,
+            )
+        return self._added[step]
+
+    def add_documents(self, documents: Documents) -> dict[str, Any]:
+        return self.work_of(self._spell(documents))
+
+    def work_of(self, spelled: Spelled) -> dict[str, Any]:
+        steps = [
+            self.add_measurement(step) if isinstance(step, Measurement) else self._batch(step)
+            for step in spelled.steps
+        ]
+        return {"spelled": [spelled.text, spelled.names, spelled.spans], "steps": steps}
+
+    def _batch(self, batch: Batch) -> int:
+        """One that is not part of the output is made by the job that reads it."""
+        return self._added[batch] if batch in self._added else self.add_batch(batch, "", "")
+
+    def _spell(self, value: object) -> Spelled:
+        spelled = spell(value)
+        for tensor in spelled.tensors:
+            self.names.setdefault(span_of(tensor), tensor.name)
+        return spelled
 
     def _segments(
-        self,
-        pieces: Iterable[Piece],
-        gatherer_of: Callable[[Recipe | Export], _Gatherer],
-        derived: Mapping[Derived, int],
+        self, pieces: Iterable[Piece], place: Callable[[Recipe | Export], list[Cached]]
     ) -> list[Segment]:
         segments: list[Segment] = []
         for piece in pieces:
             if isinstance(piece, bytes):
                 segments.append(piece)
             elif isinstance(piece, Section):
-                segments.append(gatherer_of(piece.recipe).place(piece.recipe)[piece.number])
-            elif isinstance(piece, Stored):
-                segments.append(self.keys.span(piece))
-            elif isinstance(piece, Export):
-                segments += gatherer_of(piece).place(Literal(piece.data))
-            elif isinstance(piece, Derived):
-                segments.append(Cached(derived[piece], 0, self.parts[derived[piece]].nbytes))
+                segments.append(place(piece.recipe)[piece.number])
+            elif not isinstance(piece, Stored):
+                segments += place(piece)
+            elif self.is_streamed(piece.path):  # Its shard is gone by the time of the link.
+                segments += place(Raw(piece))
             else:
-                segments += gatherer_of(piece).place(piece)
+                self.names.setdefault(span_of(piece), piece.name)
+                segments.append(span_of(piece))
         return segments
+
+    def _finish(self, part: _Part) -> None:
+        names = code_of({kind for each in part.recipes for kind in each.kinds})
+        recipes = [[each.text, each.names, each.spans] for each in part.recipes]
+        self.save(part.number, {"recipes": recipes, "code": [names, code_digest(names)]})
+        self.nodes[part.number] = Node(
+            "part",
+            part.rule,
+            part.label,
+            digest_of(code_digest(names), [each.text for each in part.recipes]),
+            tuple(span for _, spans in part.placed for span in spans),
+            (),
+            sum(section.nbytes for section in part.sections),
+        )
 
 
 def _layer(recipe: Recipe) -> Layer:
@@ -161,40 +213,30 @@ def _layer(recipe: Recipe) -> Layer:
     return (found[1] or "", int(found[2])) if found else OUTSIDE_LAYERS
 
 
-def _runs_of_layers(pieces: Iterable[Piece]) -> list[list[Layer]]:
+def _labels_of_layers(pieces: Iterable[Piece]) -> dict[Layer, str]:
+    """Layers with one label are one part."""
     values: dict[Layer, int] = {}
     for piece in pieces:
-        recipe = piece.recipe if isinstance(piece, Section) and not piece.number else piece
+        recipe = piece.recipe if isinstance(piece, Section) else piece
         if isinstance(recipe, Recipe):
-            values[_layer(recipe)] = values.get(_layer(recipe), 0) + recipe.tensor.size
-    outside = [[OUTSIDE_LAYERS]] if values.pop(OUTSIDE_LAYERS, None) is not None else []
+            size = 0 if isinstance(piece, Section) and piece.number else recipe.tensor.size
+            values[_layer(recipe)] = values.get(_layer(recipe), 0) + size
+    values.pop(OUTSIDE_LAYERS, None)
     total = sum(values.values())
-    count = FEWEST_PARTS if total < SMALL_MODEL_VALUES else USUAL_PARTS
-    while total > count * LARGEST_PART_VALUES:
-        count *= 2
+    parts = FEWEST_PARTS if total < SMALL_MODEL_VALUES else USUAL_PARTS
+    while total > parts * LARGEST_PART_VALUES:
+        parts *= 2
     runs: dict[int, list[Layer]] = {}
     before = 0
     for layer, size in sorted(values.items()):
-        runs.setdefault((2 * before + size) * count // (2 * total + 1), []).append(layer)
+        runs.setdefault((2 * before + size) * parts // (2 * total + 1), []).append(layer)
         before += size
-    return outside + list(runs.values())
+    labels = {OUTSIDE_LAYERS: "embeddings"}
+    for number, run in runs.items():
+        label = _label(run)  # An encoder and a decoder may have the same numbers.
+        labels |= dict.fromkeys(run, f"{label} ({number})" if label in labels.values() else label)
+    return labels
 
 
 def _label(run: Sequence[Layer]) -> str:
-    if run[0] == OUTSIDE_LAYERS:
-        return "embeddings"
     return f"layer {run[0][1]}" if len(run) == 1 else f"layers {run[0][1]} to {run[-1][1]}"
-
-
-def partition(layout: Layout | Folder, rule: str, keep: Keeper) -> Blueprint:
-    """One of CUT_RULES encodes runs of layers. Any other rule makes a whole batch in one job."""
-    cutter, is_cut = _Cutter(keep), rule in CUT_RULES
-    if not isinstance(layout, Folder):
-        cutter.add(Batch("the file", {WHOLE: list(layout)}), None, rule, True)
-        return Blueprint(cutter.parts, cutter.batches, {}, cutter.keys.names)
-    for batch in layout.batches:
-        cutter.add(batch, "assemble_files" if is_cut else rule, rule, is_cut)
-    reference = cutter.derive(layout.reference) if layout.reference else None
-    keep("facts", layout.facts)
-    small_files = dict(layout.small_files)
-    return Blueprint(cutter.parts, cutter.batches, small_files, cutter.keys.names, reference)

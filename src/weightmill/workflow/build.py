@@ -1,8 +1,8 @@
 """One target's build: what was asked, and where its files are."""
 
 import fcntl
+import json
 import os
-import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
 from weightmill.store.atomic import write_bytes
 from weightmill.store.cache import Cache
 from weightmill.store.digests import digest_of
 from weightmill.targets import TARGETS, Target
-from weightmill.workflow import orders
 from weightmill.workflow_files import STATE
 
 
@@ -26,37 +26,51 @@ class Request:
     shown: str  # the output's path as the run spells it
     path: str  # and as an absolute path
     settings: Settings
-    tools: dict[str, str]  # a digest each of the code, libraries and programs that shape it
+    code: dict[str, str]  # a digest each of our code and of the libraries, by the words for them
+    run: str = ""  # a name for the run that asks
     refusal: str | None = None  # why the settings cannot be built
-    force: bool = False  # encode cached parts again
+    force: bool = False
     uses_conda: bool = False
-
-    def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"settings": vars(self.settings)}
+    verification: str | None = None  # a digest of all that would verify it, if the run does
+    forces_verification: bool = False
 
 
 @dataclass(frozen=True)
 class Build:
-    state: Path  # holds the request, and the recipes of each part
+    state: Path  # holds the request, and each step's work, as JSON
 
     @cached_property
     def request(self) -> Request:
-        fields = orders.read(self.state / "request")
-        given = fields["settings"].items()
+        fields = self.load("request")
         settings: Any = {
-            name: tuple(value) if type(value) is list else value for name, value in given
+            name: tuple(value) if type(value) is list else value
+            for name, value in fields["settings"].items()
         }
         return Request(**fields | {"settings": Settings(**settings)})
+
+    def ask(self, request: Request) -> "Build":
+        """The build of this request. It is not saved until `save_request`."""
+        build = Build(self.state)
+        vars(build)["request"] = request
+        return build
+
+    def save_request(self) -> None:
+        self.save("request", vars(self.request) | {"settings": vars(self.request.settings)})
 
     @property
     def target(self) -> Target:
         return TARGETS[self.request.target]
 
-    @property
+    @cached_property
     def output(self) -> Path:
         return Path(self.request.path)
 
     @property
+    def inside(self) -> str:
+        """What precedes a file's name, seen from the output's folder. A file is a folder of one."""
+        return f"{self.output.name}/" if self.target.is_folder else ""
+
+    @cached_property
     def steps(self) -> Path:
         return beside(self.output, ".steps")
 
@@ -69,11 +83,17 @@ class Build:
         """Where parts go. Those that are not to be kept wait on the output's disk."""
         return self.cache if self.request.settings.keep_parts else Cache(self.steps / "unkept")
 
-    def save(self, name: str, value: object) -> None:
-        write_bytes(self.state / f"{name}.pickle", pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    def save(self, name: str | int, value: object) -> None:
+        self.state.mkdir(parents=True, exist_ok=True)
+        write_bytes(self.state / f"{name}.json", json.dumps(value).encode())
 
-    def load(self, name: str) -> Any:
-        return pickle.loads((self.state / f"{name}.pickle").read_bytes())
+    def load(self, name: str | int) -> Any:
+        try:
+            return json.loads((self.state / f"{name}.json").read_bytes())
+        except FileNotFoundError:
+            raise WeightmillError(
+                f"{self.state} was removed during the build. Run again."
+            ) from None
 
     @contextmanager
     def locked(self, alone: bool) -> Iterator[None]:

@@ -3,20 +3,30 @@
 import os
 from pathlib import Path
 
+from weightmill.errors import WeightmillError
 from weightmill.targets import TARGETS
 from weightmill.workflow.build import Build, beside, state_of
+from weightmill.workflow.ownership import check_ours
 from weightmill.workflow.verdict import FAILED, PASSED
 from weightmill.workflow_files import STATE
 
 
 def published(folder: str) -> list[str]:
     """Every output that this working folder built, or that stands in the output folder."""
-    paths = {Build(order.parent).request.shown for order in STATE.glob("*/*/request.order")}
+    paths = {Build(path.parent).load("request")["shown"] for path in STATE.glob("*/*/request.json")}
     for pattern in ("*.provenance.json", "*/*.provenance.json"):
         found = (path.relative_to(folder or ".") for path in Path(folder).glob(pattern))
         paths |= {f"{folder}{path}".removesuffix(".provenance.json") for path in found}
     ours = {state_of(*os.path.split(path)): path for path in sorted(paths)}
     return [path for path in ours.values() if os.path.basename(path) in TARGETS]
+
+
+def is_ours(build: Build) -> bool:
+    try:
+        check_ours(build)
+    except WeightmillError:
+        return False
+    return True
 
 
 def pages(shown: str) -> list[tuple[str, str]]:

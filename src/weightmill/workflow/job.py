@@ -1,25 +1,17 @@
 """One job's process: its arguments, its log, and how it ends."""
 
+import gc
+import importlib
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from weightmill import events
 from weightmill.errors import WeightmillError, explain
-from weightmill.workflow import orders
 from weightmill.workflow.build import Build
-
-
-@dataclass(frozen=True)
-class Job:
-    build: Build
-    output: Path  # the first that its rule names
-    threads: int
 
 
 class _Tee:
@@ -42,48 +34,47 @@ class _Tee:
         return getattr(self.terminal, name)
 
 
-def run(step: Callable[[Job], object], alone: bool | None = True) -> None:
-    """The arguments are the build's state folder, the log, the threads and the output.
-
-    `alone` says whether the job holds the build's lock by itself. With None it takes none.
-    """
+def main(state: str, function: str, output: str, threads: str, log: str) -> None:
+    """Call a function of this package, such as `link.link_output`, on the build in `state`."""
+    build, terminal = Build(Path(state)), sys.stderr
+    module, _, name = function.partition(".")
+    if module == "planning":
+        gc.disable()  # A layout is many small objects and no garbage. Collecting takes a third.
+    job = getattr(importlib.import_module(f"weightmill.workflow.{module}"), name)
     signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))  # with no traceback
-    state, log, threads, output = sys.argv[1:]
-    job = Job(Build(Path(state)), Path(output), int(threads))
-    terminal = sys.stderr
     try:
-        with (
-            open(log, "w", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
-            nullcontext() if alone is None else job.build.locked(alone),
-        ):
+        with open(log, "w", buffering=1, encoding="utf-8", errors="backslashreplace") as file:
             sys.stderr = _Tee(terminal, file)
-            orders.accept(job.build.state)
             try:
-                step(job)
+                job(build, Path(output), int(threads))
             except (WeightmillError, OSError):
                 raise
             except Exception as error:
                 import traceback
 
                 traceback.print_exc()
-                raise WeightmillError(
-                    f"This is a bug in weightmill: {error!r}. See {log}."
-                ) from None
+                message = f"This is a bug in weightmill: {error!r}. See {log}."
+                raise WeightmillError(message) from None
             finally:
                 sys.stderr = terminal
     except (WeightmillError, OSError) as error:
-        _fail(job, explain(error), log)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)  # All is written, and taking the interpreter apart costs a fifth of its start.
+        _fail(build, explain(error), output, log)
+    _exit(0)
 
 
-def _fail(job: Job, message: str, log: str) -> None:
+def _fail(build: Build, message: str, shown: str, log: str) -> None:
     """Whoever reads the events prints the message when the run ends, below Snakemake's lines."""
-    shown = str(job.output)
+    with suppress(WeightmillError):  # The summary has no request.
+        shown = build.request.shown
     with suppress(OSError), open(log, "a", encoding="utf-8", errors="backslashreplace") as file:
-        shown = job.build.request.shown
         file.write(f"error: {message}\n")
     if not events.post("error", message, output=shown):
-        print(f"error: {shown}: {message}", file=sys.stderr, flush=True)
-    sys.exit(1)
+        print(f"error: {shown}: {message}", file=sys.stderr)
+    _exit(1)
+
+
+def _exit(status: int) -> None:
+    """All is written, and taking the interpreter apart costs a fifth of its start."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

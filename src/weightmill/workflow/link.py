@@ -3,153 +3,122 @@
 import hashlib
 import os
 import shutil
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from weightmill.errors import WeightmillError
-from weightmill.formats.provenance import document
+from weightmill.formats import provenance
 from weightmill.progress import human_size
-from weightmill.store.atomic import remove, replacing, write_record
-from weightmill.store.blueprint import WHOLE
+from weightmill.store.atomic import remove, replacing
+from weightmill.store.blobs import Seal, intact, seal
 from weightmill.store.checksums import SUMS, checksum_line, pack_checksums
-from weightmill.store.link import sha256_of
-from weightmill.store.parts import find_part
-from weightmill.store.signatures import changed_during_build
-from weightmill.targets import ENCODING_RULES
-from weightmill.workflow import orders
-from weightmill.workflow import receipt as receipts
-from weightmill.workflow.build import Build, beside
-from weightmill.workflow.ownership import check_replaceable
+from weightmill.store.segments import unpack_segment
+from weightmill.workflow import manifest, shards
+from weightmill.workflow.build import Build
+from weightmill.workflow.encoding import assemble
+from weightmill.workflow.ownership import restore, set_aside
 from weightmill.workflow.plan import Plan, read_plan
-from weightmill.workflow.receipt import (
-    Receipt,
-    changed_files,
-    intact_files,
-    read_receipt,
-    receipt_of,
-)
-from weightmill.workflow.staleness import changed_inputs
-from weightmill.workflow.steps import files_of, join, make_step, seen_by
-
-CLOCK_TICK_NS = 10**7  # by which a file's time may lag the clock
 
 
-def is_kept(build: Build, plan: Plan) -> bool:
-    """Whether the published file is already the planned one."""
-    output, old = build.output, read_receipt(receipt_of(build.output))
-    if build.target.is_folder or build.request.force or not (old and output.is_file()):
-        return False
-    return old.content_key == plan.batch_keys[-1] and (
-        output.name not in changed_files(old, output) or sha256_of(output) == old.sha256
+class _Folder:
+    """The new output and the files beside it, as they will stand in the output's folder."""
+
+    def __init__(self, build: Build, path: Path) -> None:
+        self.build, self.path = build, path
+        self.files: dict[str, Seal] = {}
+        old = None if build.request.force else manifest.read_manifest(build)
+        self.published = old.files if old else {}
+
+    def place(self, name: str, content: Path | bytes, sha256: str = "") -> None:
+        """A file that has not changed stays the same file."""
+        sha256 = hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else sha256
+        old, home = self.published.get(name), self.build.output.parent
+        if old and old.sha256 == sha256 and intact(home, {name: old}):
+            content = home / name
+        (path := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        remove(path)
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            try:
+                os.link(content.resolve(), path)
+            except OSError:  # a file system without hard links
+                shutil.copyfile(content, path)
+        self.files[name] = seal(path, sha256)
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return {name.removeprefix(self.build.inside): it.sha256 for name, it in self.files.items()}
+
+
+def link_output(build: Build, output: Path, threads: int) -> None:
+    with build.locked(alone=True):
+        restore(build)
+        plan, linked = read_plan(build), build.steps / "linked"
+        remove(linked)
+        with replacing(linked) as path:
+            made = _link(build, plan, _Folder(build, path), threads)
+            manifest.write_typed(path / manifest.NAME, made)
+            manifest.check_inputs(made, build)
+            set_aside(build)
+
+
+def _link(build: Build, plan: Plan, folder: _Folder, threads: int) -> manifest.Manifest:
+    ending, inside, name = build.load("ending"), build.inside, build.output.name
+    closing, small_files = (
+        [],
+        {name: unpack_segment(text) for name, text in ending["files"].items()},
+    )
+    blobs = {key: assemble(build, plan, plan.by_key[key], threads) for key in plan.batches}
+    for blob in blobs.values():
+        for file, its_seal in blob.files.items():
+            folder.place(inside + file, blob.path / file, its_seal.sha256)
+    for file, data in small_files.items():
+        assert isinstance(data, bytes)
+        folder.place(inside + file, data)
+    if ending["documents"]:
+        closing = _write_documents(build, plan, ending["documents"], folder, threads)
+
+    digests = {}
+    for shard in plan.shards.values():
+        digests |= shards.digests_of(build, shard, threads)
+    origin = provenance.origin(
+        build.target,
+        replace(build.request.settings, accept=tuple(ending["accepted"])),
+        provenance.with_digests(ending["inputs"], digests),
+        folder.checksums,
+        ending["tools"],
+    )
+    if ending["copy"]:
+        folder.place(inside + ending["copy"], provenance.pack(origin))
+    if build.target.is_folder:
+        folder.place(inside + SUMS, pack_checksums(folder.checksums))
+    sha256 = folder.checksums[SUMS if build.target.is_folder else name]
+    size = sum(each.signature[1] for each in folder.files.values())
+    folder.place(
+        f"{name}.provenance.json", provenance.pack(origin | {"sha256": sha256, "size": size})
+    )
+    if not build.target.is_folder:
+        folder.place(f"{name}.sha256", checksum_line(sha256, name))
+    checksum = f"{SUMS} has sha256" if build.target.is_folder else "sha256"
+    return replace(
+        plan.manifest,
+        run=build.request.run,
+        sha256=sha256,
+        files=folder.files,
+        batches={key: [inside + file for file in blob.files] for key, blob in blobs.items()},
+        summary=f"{human_size(size)} ({size:,} bytes), {checksum} {sha256}{plan.reuse}",
+        closing=closing,
     )
 
 
-def link_output(build: Build, threads: int = 1) -> None:
-    plan, output = read_plan(build.steps), build.output
-    small_files, inputs = build.load("layout")
-    old = read_receipt(receipt_of(output))
-    tools, reuse = _tools(build, plan), _reuse(build, plan)
-    remove(build.steps / "linked")
-    with replacing(build.steps / "linked") as folder:
-        folder.mkdir()
-        new = folder / output.name
-        if build.target.is_folder:
-            files = _link_folder(build, plan, small_files, new)
-        elif old and is_kept(build, plan):
-            _share(output, new)
-            files, tools = {WHOLE: old.sha256}, old.tools
-        else:
-            files = join(build, plan, len(plan.batch_keys) - 1, new, build.parts, threads)
-        for path in changed_inputs(seen_by(build), plan.target):
-            if not os.path.isdir(path):
-                raise changed_during_build(path)
-        check_replaceable(build.request)
+def _write_documents(
+    build: Build, plan: Plan, work: dict[str, Any], folder: _Folder, threads: int
+) -> list[str]:
+    from weightmill.workflow.measure import opened
 
-        sha256 = files[SUMS if build.target.is_folder else WHOLE]
-        size = sum((new / name).stat().st_size for name in files)
-        sidecars = {
-            ".provenance.json": document(
-                build.target, build.request.settings, inputs, files, size, tools
-            )
-        }
-        if not build.target.is_folder:
-            sidecars[".sha256"] = checksum_line(sha256, output.name)
-        for ending, data in sidecars.items():
-            beside(new, ending).write_bytes(data)
-        names = [str(Path(output.name, name)) for name in files]
-        names += [output.name + ending for ending in sidecars]
-        summary = (
-            f"{human_size(size)} ({size:,} bytes), "
-            f"{f'{SUMS} has sha256' if build.target.is_folder else 'sha256'} {sha256}"
-            f"{reuse}"
-        )
-        content_key = plan.batch_keys[-1] if plan.batch_keys else ""
-        receipt = Receipt(plan.key, content_key, sha256, tools, summary, names)
-        write_record(folder / receipts.NAME, vars(receipt))
-        if output.is_file() and not os.path.samefile(output, new):
-            # Snakemake then removes only a name, and the target is absent for a mere moment.
-            with suppress(OSError):
-                os.link(output, folder / "previous")
-
-
-def _reuse(build: Build, plan: Plan) -> str:
-    """The plan may be that of an earlier run, which made some of its steps."""
-    started = orders.last_given(build.state) - CLOCK_TICK_NS
-    # By their checksums, since a part that is not kept may be gone by now.
-    endings = {name: ".xxh3" if name.endswith(".part") else ".sha256" for name in plan.to_encode}
-    paths = [build.steps / f"{name}{ending}" for name, ending in endings.items()]
-    encoded = sum(path.exists() and path.lstat().st_mtime_ns >= started for path in paths)
-    count = sum(step.rule in ENCODING_RULES for step in plan.steps)
-    return f", {count - encoded} of {count} parts reused" if count else ""
-
-
-def _tools(build: Build, plan: Plan) -> dict[str, str]:
-    derived = [step for step in plan.steps if step.rule in ("quantize_gguf", "compute_imatrix")]
-    entries = [find_part(build.parts, step.key) for step in derived]
-    return {name: digest for entry in entries if entry for name, digest in entry.tools.items()}
-
-
-def _share(source: Path, path: Path) -> None:
-    try:
-        os.link(source.resolve(), path)
-    except OSError:  # a file system without hard links
-        shutil.copyfile(source, path)
-
-
-def _link_folder(
-    build: Build, plan: Plan, small_files: dict[str, bytes], folder: Path
-) -> dict[str, str]:
-    files: dict[str, str] = {}
-    intact = intact_files(build.output)
-
-    def place(name: str, content: Path | bytes, sha256: str = "") -> None:
-        """A file that has not changed stays the same file."""
-        files[name] = hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else sha256
-        content = build.output / name if intact.get(name) == files[name] else content
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, bytes):
-            (folder / name).write_bytes(content)
-        else:
-            _share(content, folder / name)
-
-    for step in plan.steps:
-        if step.is_folder:
-            made = files_of(path := build.steps / step.name, intact)
-            if made is None and path.exists():  # Snakemake took the damaged folder for made.
-                make_step(build, step.name)
-                made = files_of(path, intact)
-            if made is None:
-                raise WeightmillError(
-                    f"The files of {step.label} changed in {build.steps} during the build. "
-                    "Run again."
-                )
-            for name, sha256 in made.items():
-                place(name, path / name, sha256)
-    if plan.target == "release":
-        from weightmill.workflow.programs import release_documents
-
-        small_files = small_files | release_documents(build, plan, folder)
-    for name, data in small_files.items():
-        place(name, data)
-    place(SUMS, pack_checksums(files))
-    return files
+    (scratch := folder.path / "scratch").mkdir(parents=True)
+    with opened(build, plan, work, folder.path / build.inside, scratch, threads) as (it, job):
+        for name, data in it.write(job).items():
+            folder.place(build.inside + name, data)
+        return list(it.closing(job))

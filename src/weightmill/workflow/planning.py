@@ -1,132 +1,258 @@
-"""The plan's job: the files of the steps that need no job, and a record of what it saw."""
+"""The plan's jobs: which steps are left to make, and the files of those that need no job."""
 
 import json
 import os
-from collections.abc import Mapping
+import re
+import time
+from collections.abc import Iterable
 from contextlib import redirect_stderr
 from dataclasses import replace
 from io import StringIO
-
-from blake3 import blake3
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from weightmill import events
 from weightmill.errors import WeightmillError, warn
-from weightmill.store.atomic import remove, write_bytes, write_record
-from weightmill.store.blueprint import Blueprint
-from weightmill.store.parts import find_part
+from weightmill.store.atomic import write_bytes
+from weightmill.store.blobs import discard_blob, find_blob, intact
+from weightmill.store.segments import Span
 from weightmill.targets import ENCODING_RULES
-from weightmill.tensors.kernels.backend import twin_reason
-from weightmill.workflow import programs, staleness, steps
-from weightmill.workflow.build import Build, Request
-from weightmill.workflow.disk import check_room
-from weightmill.workflow.keying import keyed, step_path
-from weightmill.workflow.link import is_kept
-from weightmill.workflow.plan import Plan, Step
-from weightmill.workflow.receipt import intact_files
-from weightmill.workflow.source import fetch_source, signatures_of, survey
-from weightmill.workflow.staleness import Seen
+from weightmill.workflow import source, step_files
+from weightmill.workflow.build import Build
+from weightmill.workflow.manifest import Manifest, read_manifest, write_typed
+from weightmill.workflow.ownership import check_replaceable, restore
+from weightmill.workflow.plan import KEY_DIGITS, Plan, Step, blob_of
+from weightmill.workflow.shards import peak_bytes
+
+if TYPE_CHECKING:
+    from weightmill.workflow.drafting import Draft
+
+HASHING_JOB_BYTES = 16 << 30
 
 
-def make_plan(build: Build, threads: int = 1) -> Plan:
-    request = build.request
-    build.steps.mkdir(parents=True, exist_ok=True)
-    found = fetch_source(build)
-    if build.target.has_weights and (reason := twin_reason()):
-        warn(f"Running on the NumPy kernels, which give the same bytes more slowly: {reason}")
-    signatures = signatures_of(found)
-    plan, inputs = keyed(request, found, signatures, threads)
-    output_state = staleness.output_state(build.output)
-    steps.prune(build.steps, set() if request.force else {step.key for step in plan.steps})
-    plan = _scheduled(build, plan, found.blueprint)
-    build.save("layout", (found.blueprint.small_files, inputs))
-    text = plan.pack().encode()
-    write_bytes(build.steps / "plan.json", text)
-    seen = Seen(
-        *(staleness.settings_of(request), request.tools, found.watched, signatures),
-        *(output_state, plan.key, blake3(text).hexdigest()),
-        any(checkpoint.provisional for checkpoint in found.opened.values()),
-    )
-    write_record(build.state / staleness.NAME, vars(seen))
-    return plan
+def plan(build: Build, output: Path, threads: int) -> None:
+    with build.locked(alone=True), source.hashing_ahead(build, threads):
+        make_plan(build, threads, is_first=True)
 
 
-def seen_again(request: Request, seen: Seen) -> Seen | None:
-    """The record brought up to date, if inputs that were touched still give the same plan."""
+def replan(build: Build, output: Path, threads: int) -> None:
+    """A layout that asks for more once it has seen the first results gets it in this job."""
+    from weightmill.workflow.steps import make
+
+    with build.locked(alone=True):
+        while (made := make_plan(build, threads, is_first=False)).is_measuring:
+            for step in made.inputs(made.pending):
+                make(build, made, step, threads)
+        write_bytes(output, json.dumps({"key": made.manifest.key}).encode())
+
+
+def check_source(build: Build, output: Path, threads: int) -> None:
+    """On a cluster, the submitting node downloads, and shares a large source's hashing out."""
+    with build.locked(alone=True):
+        extents = _draft(build, threads, finds_results=False).extents
+        signatures = source.signatures_of(extents)
+        batches: list[source.Extents] = []
+        for path, wanted in source.unhashed(build, extents, signatures).items():
+            if not batches or source.total(batches[-1]) >= HASHING_JOB_BYTES:
+                batches.append({})
+            batches[-1][path] = wanted
+        build.save("hashing", batches)
+        sizes = list(map(source.total, batches))
+        listed = {"bytes": sum(sizes), "hashing": sizes if len(sizes) > 1 else []}
+        listed["at"] = time.time_ns()  # or Snakemake could take the plan for current
+        write_bytes(output, json.dumps(listed).encode())
+
+
+def hash_tensors(build: Build, output: Path, threads: int) -> None:
+    with build.locked(alone=False):
+        batch = build.load("hashing")[int(output.stem.rpartition("-")[2])]
+        extents = {path: list(map(tuple, some)) for path, some in batch.items()}
+        digests = source.hash_source(build, extents, source.signatures_of(extents), threads)
+        names = [[Path(span.path).name, span.offset, digest] for span, digest in digests.items()]
+        write_bytes(output, json.dumps(names).encode())
+
+
+def renewed(build: Build, manifest: Manifest) -> Manifest | None:
+    """The manifest brought up to date, if inputs that were touched still give the same output."""
+    from weightmill.workflow.drafting import Draft
+
     try:
         with redirect_stderr(StringIO()):
-            found = survey(request, lambda name, value: None)
-            signatures = signatures_of(found)
-            plan, _ = keyed(request, found, signatures, os.cpu_count() or 1)
+            draft = Draft(build, lambda name, value: None, os.cpu_count() or 1)
+            digests = draft.digests()
+            now = draft.manifest(digests, draft.keys(digests))
     except (WeightmillError, OSError):  # the plan's job will say why
         return None
-    same = plan.key == seen.key
-    return replace(seen, watched=found.watched, signatures=signatures) if same else None
+    return replace(manifest, inputs=now.inputs) if now.key == manifest.key else None
 
 
-def _scheduled(build: Build, plan: Plan, blueprint: Blueprint) -> Plan:
+def _draft(build: Build, threads: int, finds_results: bool) -> "Draft":
+    # Here, so that NumPy loads while the hashing runs.
+    from weightmill.workflow.drafting import Draft, fetched, refuse_inside_output
+
+    if build.request.refusal:
+        raise WeightmillError(build.request.refusal)
+    for setting in (*build.target.inputs, *build.target.files, "cache_dir"):
+        value = getattr(build.request.settings, setting)
+        if value is not None and os.path.isabs(value):
+            refuse_inside_output(build, f"The setting {setting}", value)
+    restore(build)
+    check_replaceable(build)
+    build.cache.folder("pins")
+    for old in (*build.state.glob("planned.json"), *build.state.glob("[0-9]*.json")):
+        old.unlink()
+    return fetched(lambda: Draft(build, build.save, threads, finds_results))
+
+
+def make_plan(build: Build, threads: int, is_first: bool) -> Plan:
+    build.steps.mkdir(parents=True, exist_ok=True)
+    force = build.request.force
+    draft = _draft(build, threads, finds_results=not (force and is_first))
+    from weightmill.tensors.kernels.backend import twin_reason
+
+    if build.target.has_weights and (reason := twin_reason()):
+        warn(f"Running on the NumPy kernels, which give the same bytes more slowly: {reason}")
+    digests = draft.digests()
+    keys = draft.keys(digests)
+    steps, wanted = _steps(draft, keys), [keys[number] for number in draft.wanted]
+    step_files.prune(build, [] if force else steps.values())
+    for step in _left(steps, wanted, ()) if force else ():
+        discard_blob(blob_of(build, step.key, step.kind, step.bytes))
+    shards = {} if draft.is_measuring else draft.shards()
+    made = _find_made(build, steps, is_streamed=bool(shards))
+    left = _left(steps, wanted, made)
+    pending = [step.key for step in left]
+    work = sum(step.read for step in left if step.maker in ENCODING_RULES) or 1
+    for key, step in steps.items():
+        share = min(1.0, round(step.read / work, 3))
+        steps[key] = replace(step, share=share, needs=[] if key in made else step.needs)
+    made_plan = Plan(
+        build.target.name,
+        draft.nbytes,
+        [step for step in steps.values() if step.rule],
+        [step for step in steps.values() if not step.rule],
+        keys,
+        [keys[number] for number in draft.batches],
+        wanted,
+        pending,
+        draft.is_measuring,
+        _reuse(steps, left),
+        shards,
+        draft.signatures,
+        draft.manifest(digests, keys),
+    )
+    _check_room(build, made_plan, left)
+    if nbytes := sum(step.bytes for step in left if step.kind == "part"):
+        events.post("stage", f"{build.request.shown}: encoding", total=nbytes)
+    build.save("planned", made_plan.manifest.run)
+    write_typed(build.steps / "plan.json", made_plan)
+    return made_plan
+
+
+def _steps(draft: "Draft", keys: list[str]) -> dict[str, Step]:
+    """By key. Two types of a release may have a part in common."""
+    steps: dict[str, Step] = {}
+    for number, node in draft.graph.nodes.items():
+        key = keys[number]
+        read = sum(each.nbytes for each in set(node.reads) if isinstance(each, Span))
+        others = [steps[keys[each]] for each in set(node.reads) if isinstance(each, int)]
+        read += sum(step.read for step in others if not step.rule or node.kind == "results")
+        words = re.sub(
+            r"\b(\d)\b", r"0\1", re.sub(r"\.[a-z]+\b| to\b|^the ", "", node.label.lower())
+        )
+        label = re.sub(r"[^a-z0-9_]+", "-", words)[:48].strip("-")
+        name = f"{node.rule or 'link_output'}-{label}-{key[:KEY_DIGITS]}"
+        path = f"{draft.build.request.shown}.steps/{name}{'.part' if node.kind == 'part' else ''}"
+        needs = [keys[each] for each in node.needs]
+        if key not in steps or (node.rule and not steps[key].rule):
+            steps[key] = Step(
+                node.rule,
+                path,
+                key,
+                node.nbytes,
+                node.label,
+                node.kind,
+                number,
+                needs,
+                read,
+                demands=node.demands,
+            )
+    return steps
+
+
+def _find_made(build: Build, steps: dict[str, Step], is_streamed: bool) -> set[str]:
     """Give each step that is already made its file, so that Snakemake starts no job for it."""
-    intact = intact_files(build.output)
-    found = {step.name: _found(build, plan, step, blueprint, intact) for step in plan.steps}
-    pending = [] if is_kept(build, plan) else [*plan.linked]
-    linked = [found[name][0].name for name in pending]
+    made, published = set(), None if build.request.force else read_manifest(build)
+    for key, step in steps.items():
+        if step.kind != "files":
+            blob = find_blob(blob_of(build, key, step.kind, step.bytes))
+            if step.rule:
+                step_files.point_at(build.steps / step.name, blob)
+        elif published and key in published.batches:
+            files = {name: published.files[name] for name in published.batches[key]}
+            found = intact(build.output.parent, files)
+            blob = (
+                step_files.point_at_output(build, step, found)
+                if found.keys() == files.keys()
+                else None
+            )
+        else:
+            blob = None
+        if step.kind == "files" and blob is None:
+            name = step.name.replace(step.maker, "assemble_files", 1)
+            joined = (
+                replace(step, path=step.path.removesuffix(step.name) + name) if step.rule else step
+            )
+            for each in (step, joined):
+                if blob := find_blob(build.steps / each.name):
+                    steps[key] = each
+                    break
+                discard_blob(build.steps / each.name)
+            else:
+                # Files whose parts are cached are only joined, and no rule that encodes is run.
+                is_encoded = step.needs and (is_streamed or made.issuperset(step.needs))
+                steps[key] = joined if is_encoded else step
+        if blob:
+            made.add(key)
+    return made
+
+
+def _left(steps: dict[str, Step], wanted: Iterable[str], made: Iterable[str]) -> list[Step]:
+    """The wanted steps that are not made, each after those that it needs."""
     left: dict[str, Step] = {}
-    while pending:
-        step, is_made = found[pending.pop()]
-        if not is_made and step.name not in left:
-            left[step.name] = step
-            pending += step.needs
-    _check_room(build, plan, blueprint, list(left.values()), is_linked=bool(linked))
-    encoded = [step for name, step in left.items() if name.startswith(ENCODING_RULES)]
-    work = sum(step.read for step in encoded) or 1
-    shared = [
-        replace(step, share=min(1.0, round(step.read / work, 3))) for step, _ in found.values()
-    ]
-    if total := sum(_part_bytes(step, blueprint) for step in encoded):
-        events.post("stage", steps.encoding_stage(build), total=total)
-    return replace(plan, steps=shared, linked=linked, to_encode=sorted(s.name for s in encoded))
+    done = set(made)
+
+    def visit(key: str) -> None:
+        if key not in done:
+            done.add(key)
+            for needed in steps[key].needs:
+                visit(needed)
+            left[key] = steps[key]
+
+    for key in wanted:
+        visit(key)
+    return list(left.values())
 
 
-def _found(
-    build: Build, plan: Plan, step: Step, blueprint: Blueprint, intact: Mapping[str, str]
-) -> tuple[Step, bool]:
-    """The step, under the rule that will make it, and whether it is made."""
-    path = build.steps / step.name
-    if build.request.force:
-        return step, False
-    if step.name.endswith(".json"):
-        if not path.exists() and (figures := build.cache.recall("verdicts", step.key)):
-            write_bytes(path, json.dumps(figures).encode())
-        return step, path.exists()
-    if step.name.endswith(".part"):
-        entry = find_part(build.parts, step.key)
-        steps.point_at(path, entry)
-        return replace(step, bytes=sum(entry.sizes)) if entry else step, entry is not None
-    # Files whose part is cached are only joined, and no rule that encodes is run for them.
-    joined = replace(step, path=step_path(build.request, "assemble_files", step.key))
-    for each in (step, joined):
-        if steps.files_of(build.steps / each.name, intact) is not None:
-            return each, True
-        remove(build.steps / each.name)
-    parts = blueprint.batches[step.number].parts
-    is_cached = parts and all(find_part(build.parts, plan.part_keys[n]) for n in parts)
-    return joined if is_cached else step, False
+def _reuse(steps: dict[str, Step], left: list[Step]) -> str:
+    parts = {step.key for step in left if step.kind == "part"}
+    count = sum(step.rule in ENCODING_RULES for step in steps.values())
+    encoded = sum(
+        step.rule in ENCODING_RULES and (not step.needs or not parts.isdisjoint(step.needs))
+        for step in left
+    )
+    return f", {count - encoded} of {count} parts reused" if count else ""
 
 
-def _part_bytes(step: Step, blueprint: Blueprint) -> int:
-    if step.name.endswith(".part"):
-        return step.bytes
-    return sum(blueprint.parts[n].nbytes for n in blueprint.batches[step.number].parts)
-
-
-def _check_room(
-    build: Build, plan: Plan, blueprint: Blueprint, left: list[Step], is_linked: bool
-) -> None:
-    parts = [_part_bytes(step, blueprint) for step in left if step.name.startswith(ENCODING_RULES)]
-    output = sum(step.bytes for step in left if step.is_folder)
-    if is_linked and not build.target.is_folder:
-        output = plan.bytes
-    # A program's unquantised model stands beside the output while it runs.
-    output += max((step.read for step in left if step.rule in programs.MODULES), default=0)
+def _check_room(build: Build, made: Plan, left: list[Step]) -> None:
+    blobs = [step.bytes for step in left if step.kind != "files"]
     # Parts that are not kept are removed as they are used.
-    cached = sum(parts) if build.request.settings.keep_parts else max(parts, default=0)
-    check_room([(build.output.parent, output), (build.parts.root, cached)])
+    cached = sum(blobs) if build.request.settings.keep_parts else max(blobs, default=0)
+    output = sum(step.bytes for step in left if step.kind == "files")
+    # A measurement's own model stands beside the output while it runs.
+    models = [
+        step.bytes for step in made.inner if step.kind == "files" and step.key not in made.batches
+    ]
+    output += max(models, default=0) if any(step.kind == "results" for step in left) else 0
+    output += peak_bytes(build, made)
+    source.check_room([(build.output.parent, output), (build.parts.root, cached)])

@@ -1,29 +1,32 @@
-"""One run of the workflow: what the rules' input functions answer."""
+"""One run of the workflow: which targets are stale, and what each rule's job must wait for."""
 
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from weightmill import events
 from weightmill.configuration.models import Model, Models
-from weightmill.configuration.sheet import YIELDING_TARGETS
 from weightmill.errors import WeightmillError
-from weightmill.settings import Settings
-from weightmill.store.atomic import write_record
 from weightmill.store.checksums import parse_checksums
+from weightmill.store.digests import digest_of
 from weightmill.store.signatures import signature
-from weightmill.targets import SUMMARY, TARGETS, needs_calibration, verified_with
-from weightmill.workflow import fingerprint, locks, orders, staleness, summary
-from weightmill.workflow.build import Request, beside, lies_in, state_of
-from weightmill.workflow.ownership import check_ours
+from weightmill.targets import SUMMARY, TARGETS, prerequisites, verified_with
+from weightmill.workflow import locks, summary, verdict
+from weightmill.workflow import manifest as manifests
+from weightmill.workflow.build import Build, Request, lies_in, state_of
+from weightmill.workflow.manifest import DAMAGED, Manifest, why_stale
+from weightmill.workflow.ownership import restore
+from weightmill.workflow.plan import plan_in
 from weightmill.workflow.producers import can_be_input, made_by_rules
-from weightmill.workflow.receipt import read_receipt, receipt_of, renew
-from weightmill.workflow.verdict import PASSED, is_verified
+from weightmill.workflow.stamps import stamp
+from weightmill.workflow.verdict import PASSED
+from weightmill.workflow_files import STATE
 
 # Snakemake cannot take back its word that later rules must run. So up to this many touched bytes
 # are hashed before the DAG is built, when the later rules are a user's own.
@@ -35,94 +38,120 @@ STOPPED = "The run stopped first. --keep-going builds all that can be built."
 class Host:
     """What Snakemake has been asked. It is not known until the Snakefile has been parsed."""
 
-    executes: bool  # jobs will really run
-    looks_back: bool  # the DAG is only to be shown, as in a report
-    is_imported: bool
-    uses_conda: bool
-    forces: Callable[[str], bool]  # whether the file at a path is to be made again regardless
-    is_made: Callable[[str], bool]  # whether any rule has the path as an output
-    outputs: Sequence[str]  # with their wildcards, of all rules that read no target of ours
-    ancient: Callable[[str], str]
-
-
-@dataclass(frozen=True)
-class Standing:
-    request: Request
-    is_current: bool
-    is_planned_again: bool
-    waits_for: list[str]  # the roles of inputs that this run makes again
-    inputs: list[str]  # of the plan
-    held: list[str]  # those that rules make. Later jobs read them too, so a temp() one must stay
+    executes: bool = True  # jobs will really run
+    looks_back: bool = False  # the DAG is only to be shown, as in a report
+    is_imported: bool = False
+    uses_conda: bool = False
+    forces: Callable[[str], bool] = lambda path: False  # whether it is to be made regardless
+    is_made: Callable[[str], bool] = lambda path: False  # whether any rule has it as an output
+    outputs: Sequence[str] = ()  # with their wildcards, of all rules that read no target of ours
+    locks: bool = True  # whether other runs are kept from the output folder
 
 
 @dataclass
-class _Inputs:
-    settings: Settings
-    made: list[str] = field(default_factory=list)  # the paths that rules make
-    plain: list[str] = field(default_factory=list)
-    rebuilt: list[str] = field(default_factory=list)  # the roles that this run makes again
-    absent: list[str] = field(default_factory=list)  # and those whose rule has left no file
-    is_others: bool = False  # whether a rule that is not ours makes one, and so may yet change it
+class Status:
+    build: Build
+    reasons: list[str]  # why the target is stale
+    is_planned: bool  # whether its plan.json is that of the request
+    upstream: dict[str, "Status"]  # by role, our own targets that it reads
+    made: list[str]  # the inputs that rules make, ours or the user's
+    plain: list[str]  # the other local inputs
+    is_wanted: bool = False  # whether the run needs the target itself, and not just a step of it
+
+    @property
+    def is_built(self) -> bool:
+        return self.is_wanted and bool(self.reasons)
 
 
 class Run:
     def __init__(self, models: Models, folders: str, host: Callable[[], Host]) -> None:
         """`folders` is the regular expression of the folders that our rules match."""
         self.models, self.folders, self.host = models, folders, host
-        self.standings: dict[Path, Standing] = {}  # by state folder
-        self.verdicts: dict[Path, tuple[bool, str]] = {}  # whether each is stale, and its order
-        self.orders: dict[Path, str] = {}
+        self.name = os.urandom(8).hex()
+        self.stamps = STATE / "stamps" / digest_of(folders)[:8]
+        self.statuses: dict[Path, Status] = {}  # by state folder
+        self.unverified: dict[Path, bool] = {}
         self.summary: tuple[str, list[summary.Line]] | None = None
+        self._stamped: dict[str, tuple[str, bool]] = {}
+        self._said: set[str] = set()
         self._visiting: list[Path] = []
+        self._holds_output: dict[str, bool] = {}  # for each path, or else it is an output
 
-    def standing(self, folder: str, target: str) -> Standing:
+    def status(self, folder: str, target: str) -> Status:
         state = state_of(folder, target)
-        if state not in self.standings:
+        if state not in self.statuses:
             self._visiting.append(state)
-            self.standings[state] = self._assess(self._model(folder, target), folder, target)
+            self.statuses[state] = self._assess(self._model(folder, target), folder, target)
             self._visiting.pop()
-        if (shown := self.standings[state].request.shown) != folder + target:
+        if (shown := self.statuses[state].build.request.shown) != folder + target:
             raise WeightmillError(f"{shown} and {folder}{target} are one output. Spell it one way.")
-        return self.standings[state]
+        return self.statuses[state]
 
-    def link_order(self, folder: str, target: str) -> str:
-        standing, path = self.standing(folder, target), state_of(folder, target) / "link"
-        if not (standing.is_current or standing.is_planned_again or path in self.orders):
-            self._announce(folder + target, "not finished yet")
-        return self._order(path, None, not standing.is_current)
+    def plan_stamp(self, folder: str, target: str) -> str:
+        """A target that is wanted is planned afresh, and one step of it only if the plan is old."""
+        status = self.status(folder, target)
+        is_stale = not status.is_planned and bool(
+            status.reasons or (status.build.steps / "plan.json").exists()
+        )
+        return self._stamp(status.build, "plan", status.reasons or ["no plan"] if is_stale else [])
 
-    def holds_foreign_files(self, folder: str, target: str) -> bool:
-        try:
-            check_ours(self.standing(folder, target).request)
-        except WeightmillError:
-            return True
-        return False
+    def want(self, folder: str, target: str) -> list[str]:
+        """Have a stale target built. Returns the stamp for its link, if that needs one."""
+        status, host = self.status(folder, target), self.host()
+        build = status.build
+        if not status.reasons:
+            if host.executes and not (status.is_planned or status.is_wanted):
+                (build.steps / "plan.json").unlink(missing_ok=True)  # It is made again if needed.
+            status.is_wanted = True
+            self._stamp(build, "plan", [])
+            return []
+        status.is_wanted = True
+        verb = "building" if host.executes else "would be built"
+        self._say(f"{build.request.shown}: {verb} ({'; '.join(status.reasons)})")
+        if status.is_planned and not host.executes:  # Its steps can be shown.
+            return [self._stamp(build, "link", status.reasons)]
+        self._stamp(build, "plan", status.reasons)
+        return []
 
-    def list_order(self, folder: str, target: str, rule: str) -> str:
+    def streamed_plans(self) -> list[str]:
+        """Those of the targets that this run builds with keep_source=false."""
+        requests = (status.build.request for status in self.statuses.values() if status.is_built)
+        return [
+            f"{each.shown}.steps/plan.json" for each in requests if not each.settings.keep_source
+        ]
+
+    def list_stamp(self, folder: str, target: str, rule: str) -> str:
         """`<rule>.sha256` is stale when a file that it lists has gone or changed."""
-        sums = Path(f"{folder}{target}.steps/{rule}.sha256")
-        made = signature(sums)
-        names = parse_checksums(sums.read_bytes()) if made else {}
-        listed = [signature(sums.parent / name) for name in names]
-        is_stale = not (made and listed and all(now and now[3] <= made[3] for now in listed))
-        return self._order(state_of(folder, target) / rule, None, is_stale)
+        build = self.status(folder, target).build
+        made = signature(sums := build.steps / f"{rule}.sha256")
+        listed = (
+            [signature(build.steps / name) for name in parse_checksums(sums.read_bytes())]
+            if made
+            else []
+        )
+        is_current = made and listed and all(now and now[3] <= made[3] for now in listed)
+        return self._stamp(build, rule, [] if is_current else ["its files changed"])
 
-    def verdict(self, folder: str, target: str) -> tuple[bool, str]:
-        state, host = state_of(folder, target), self.host()
-        if state not in self.verdicts:
-            others = [self.standing(folder, name) for name in verified_with(target)]
-            request = self.standing(folder, target).request
-            key = fingerprint.of_verdict(target, request.settings, host.uses_conda)
-            force = host.forces(request.shown + PASSED)
-            is_stale = force or not all(other.is_current for other in others)
-            is_stale = is_stale or not is_verified(state, Path(request.path), key)
-            order = self._order(state / "verify", {"fingerprint": key, "force": force}, is_stale)
-            self.verdicts[state] = is_stale, order
-            if is_stale and not host.executes:
-                self._say(f"{request.shown}{PASSED}: to be verified")
-            elif not is_stale:
-                self._say(f"{request.shown}{PASSED}: up to date", "current")
-        return self.verdicts[state]
+    def verdict_stamp(self, folder: str, target: str) -> str:
+        status, host = self.status(folder, target), self.host()
+        if (state := status.build.state) not in self.unverified:
+            shown = status.build.request.shown + PASSED
+            force, verification = host.forces(shown), verdict.verification_of(status.build)
+            request = replace(
+                status.build.request, verification=verification, forces_verification=force
+            )
+            status.build = status.build.ask(request)
+            if host.executes:
+                status.build.save_request()
+            is_stale = force or any(
+                self.status(folder, name).reasons for name in verified_with(target)
+            )
+            self.unverified[state] = is_stale or not verdict.is_verified(status.build)
+            if not self.unverified[state]:
+                self._say(f"{shown}: up to date", "current")
+            elif not host.executes:
+                self._say(f"{shown}: to be verified")
+        return self._stamp(status.build, "verify", ["to be verified"] * self.unverified[state])
 
     def sheet(self, folder: str) -> list[str]:
         """The summary's inputs. Paths below `folder` start with its wildcard."""
@@ -137,185 +166,236 @@ class Run:
             inner = row.folder.removeprefix(self.models.main.folder)
             for target in row.settings.targets:
                 lines.append([row.name, folder + inner + target])
-                inputs.append(f"{{folder}}{inner}{target}{PASSED if row.settings.verify else ''}")
-                is_stale |= not self.standing(folder + inner, target).is_current
-                is_stale |= row.settings.verify and self.verdict(folder + inner, target)[0]
+                status = self.status(folder + inner, target)
+                is_verified = row.settings.verify and target in verdict.CHECKS
+                inputs.append(f"{{folder}}{inner}{target}{PASSED if is_verified else ''}")
+                if is_verified:
+                    self.verdict_stamp(folder + inner, target)
+                is_stale |= bool(status.reasons or self.unverified.get(status.build.state))
         is_stale = (
             is_stale or not path.exists() or path.read_bytes() != summary.table(lines, {}, {})
         )
-        self.summary = str(path), lines
-        return [*inputs, self._order(state_of(folder, SUMMARY) / "summary", lines, is_stale)]
+        self.summary, build = (str(path), lines), Build(state_of(folder, SUMMARY))
+        if self.host().executes:
+            build.save("lines", lines)
+        return [*inputs, self._stamp(build, "summary", ["a row changed"] * is_stale)]
 
     def summarize_failure(self, found: Sequence[events.Event]) -> None:
-        """A summary stands, with each row's result or its error."""
+        """A summary stands, with each row's result or the cause of its failure."""
         if self.summary is None:
             return
-        path, lines = self.summary
         made = {event["output"] for event in found if event["kind"] == "result"}
+        errors: dict[str, dict[str, None]] = {}
+        for event in found:
+            if event["kind"] == "error":
+                errors.setdefault(event.get("output", ""), {})[event["text"]] = None
+
+        def cause(status: Status) -> str:
+            request = status.build.request
+            if own := " ".join(errors.get(request.shown, ())) or request.refusal:
+                return own
+            failed = {role: cause(each) for role, each in status.upstream.items() if each.reasons}
+            return " ".join(
+                f"Its {role} was not built: {why}" for role, why in failed.items() if why
+            )
+
+        path, lines = self.summary
         unbuilt, unverified = {}, {}
         for _, output in lines:
-            state = state_of(*os.path.split(output))
-            shown = self.standings[state].request.shown
-            errors = {
-                e["text"]: None for e in found if e["kind"] == "error" and e["output"] == shown
-            }
-            error = " ".join(errors)
-            if not self.standings[state].is_current and shown not in made:
-                waiting = [f"Its {role} was not built." for role in self.standings[state].waits_for]
-                unbuilt[output] = error or " ".join(waiting) or STOPPED
-            elif self.verdicts.get(state, (False,))[0] and shown + PASSED not in made:
-                unverified[output] = ("failed", error) if error else ("not run", STOPPED)
+            status = self.statuses[state_of(*os.path.split(output))]
+            shown, why = status.build.request.shown, cause(status)
+            if status.reasons and shown not in made:
+                unbuilt[output] = why or STOPPED
+            elif self.unverified.get(status.build.state) and shown + PASSED not in made:
+                has_failed = os.path.exists(shown + verdict.FAILED) and why
+                unverified[output] = ("failed" if has_failed else "not run", why or STOPPED)
         with suppress(OSError):
             summary.write_summary(Path(path), lines, unbuilt, unverified)
 
+    @cached_property
+    def _rows(self) -> set[int]:
+        with suppress(WeightmillError):
+            return set(map(id, self.models.rows if self.models.sheet.exists() else ()))
+        return set()
+
+    def _is_known(self, model: Model) -> bool:
+        return model is self.models.main or id(model) in self._rows
+
     def _model(self, folder: str, target: str) -> Model:
-        model = self.models.at(folder)
-        if model is not self.models.main and model not in self._rows():
+        model, path = self.models.at(folder), os.path.abspath(folder)
+        is_misnamed = model.refusal and Path(model.folder).name != Path(path).name
+        if is_misnamed or not self._is_known(model):
             raise WeightmillError(model.refusal)
-        is_yielding = model is self.models.main and target in YIELDING_TARGETS
-        if is_yielding and any(row.name.lower() == target for row in self._rows()):
-            raise WeightmillError(
-                f"{folder}{target} is the folder of a row of {self.models.sheet}. Rename the row "
-                "to build the target of that name."
-            )
+        for each, holds_output in ((path, True), (os.path.join(path, target), False)):
+            if self._holds_output.setdefault(each, holds_output) != holds_output:
+                raise WeightmillError(
+                    f"{each} is both a target and a row's folder. Rename the row."
+                )
         return model
 
-    def _rows(self) -> list[Model]:
-        with suppress(WeightmillError):
-            return self.models.rows if self.models.sheet.exists() else []
-        return []
-
-    def _assess(self, model: Model, folder: str, target: str) -> Standing:
-        host, state, shown = self.host(), state_of(folder, target), folder + target
-        if host.executes:
-            locks.lock_output_folder(self.models.output_dir.resolve())
-        inputs = self._inputs(model, folder, target)
-        settings = inputs.settings
+    def _assess(self, model: Model, folder: str, target: str) -> Status:
+        host, shown = self.host(), folder + target
         request = Request(
-            *(target, shown, os.path.abspath(shown), settings),
-            fingerprint.of_output(TARGETS[target], settings, host.uses_conda),
-            *(model.refusal, host.forces(shown), host.uses_conda),
+            target,
+            shown,
+            os.path.abspath(shown),
+            model.settings,
+            manifests.code_of_outputs(host.uses_conda),
+            self.name,
+            model.refusal,
+            host.forces(shown),
+            host.uses_conda,
         )
-        output, seen = Path(request.path), staleness.read_seen(state)
-        published = staleness.is_published(seen, output)
-        if not published and host.is_imported and host.executes:  # A later rule may link to it.
-            published = renew(output, MOST_BYTES_HASHED_EARLY) and staleness.is_published(
-                seen, output
-            )
-        reasons = [f"the {role} is rebuilt" for role in inputs.rebuilt if seen]
-        # Whether an input that a rule made must be made again is for Snakemake to say.
-        excused = [f"the {role} changed" for role in inputs.absent if published]
-        reasons += [
-            why for why in staleness.reasons(request, seen, published) if why not in excused
+        status = Status(Build(state_of(folder, target)).ask(request), [], False, {}, [], [])
+        absent = self._find_inputs(status, folder)
+        build = status.build
+        if host.executes:
+            if host.locks:
+                locks.lock_output_folder(self.models.output_dir.resolve())
+            restore(build)
+            build.save_request()
+        manifest = manifests.read_manifest(build)
+        reasons = [
+            f"the {role} is rebuilt"
+            for role, it in status.upstream.items()
+            if it.reasons and manifest
         ]
-        if model.refusal:
-            reasons = ["its settings are refused"]
-        elif seen and published and host.is_imported and self._is_touched(request, seen, reasons):
-            reasons = []
-        is_current = published and not reasons
+        reasons += why_stale(manifest, build, absent)
+        if manifest and reasons and (same := self._unchanged(build, manifest, reasons, absent)):
+            manifest, reasons = same, []
+            if host.executes:
+                manifests.write_manifest(build, same)
+        status.reasons = reasons
+        status.is_planned = _is_planned(build, absent) and not any(
+            it.reasons for it in status.upstream.values()
+        )
         if model.uses_example:
             self._say(f"{shown}: no source is set, so this is the embedded example")
-        if reasons:
-            self._announce(shown, "; ".join(reasons))
-        elif is_current and not inputs.is_others and (receipt := read_receipt(receipt_of(output))):
-            self._say(f"{shown}: up to date, sha256 {receipt.sha256}", "current")
-        if host.executes and not is_current:
-            _check_writable(output, shown)
-        if host.executes and (inputs.is_others or not is_current):
-            locks.lease(settings.cache_dir)
-        order = self._order(state / "request", request.as_json(), bool(reasons))
-        held = list(map(host.ancient, inputs.made))
-        return Standing(
-            request,
-            is_current,
-            bool(reasons),
-            inputs.rebuilt,
-            [order, *inputs.made, *inputs.plain],
-            held,
-        )
+        if reasons and host.executes:
+            _check_writable(build)
+        if host.executes and host.locks and (reasons or status.made):
+            locks.lease(build.request.settings.cache_dir)
+        if manifest and not reasons and len(status.made) == len(status.upstream):
+            for line in (f"{shown}: up to date, sha256 {manifest.sha256}", *manifest.closing):
+                self._say(line, "current")
+        return status
 
-    def _is_touched(self, request: Request, seen: staleness.Seen, reasons: list[str]) -> bool:
-        """Whether the only reason is inputs that have new timestamps and their old content."""
-        changed = staleness.changed_inputs(seen, request.target)
-        if not changed or set(reasons) != {f"the {role} changed" for role in changed.values()}:
-            return False
+    def _unchanged(
+        self, build: Build, manifest: Manifest, reasons: list[str], absent: list[str]
+    ) -> Manifest | None:
+        """The manifest with new signatures, if files that were touched have their old content."""
+        host, changed = self.host(), manifests.changed_inputs(manifest, build)
+        is_touched = {*reasons} == {f"the {role} changed" for role in changed.values()}
         size = sum(known[1] for known in map(signature, changed) if known)
-        if size > MOST_BYTES_HASHED_EARLY or not self.host().executes:
-            return False
-        from weightmill.workflow.planning import seen_again
+        if host.is_imported and host.executes and is_touched and size <= MOST_BYTES_HASHED_EARLY:
+            from weightmill.workflow.planning import renewed
 
-        if same := seen_again(request, seen):
-            write_record(state_of(*os.path.split(request.shown)) / staleness.NAME, vars(same))
-        return same is not None
+            manifest = renewed(build, manifest) or manifest
+            reasons = why_stale(manifest, build, absent)
+        if reasons == [DAMAGED]:
+            manifest = manifests.rehashed(manifest, build)
+            reasons = why_stale(manifest, build, absent)
+        return None if reasons else manifest
 
-    def _inputs(self, model: Model, folder: str, target: str) -> _Inputs:
-        host, found = self.host(), _Inputs(model.settings)
-        for role in () if model.refusal else (*TARGETS[target].inputs, *TARGETS[target].files):
-            if (value := getattr(model.settings, role)) is None:
+    def _find_inputs(self, status: Status, folder: str) -> list[str]:
+        """Fill in what the target reads. Returns the roles whose rule has left no file."""
+        host, build, absent = self.host(), status.build, []
+        if build.request.refusal:
+            return []
+        settings, first = (
+            build.request.settings,
+            prerequisites(build.target, build.request.settings),
+        )
+        paths: dict[str, Any] = {}
+        for role in (*build.target.inputs, *build.target.files):
+            value = getattr(settings, role)
+            if value is None or (role in build.target.files and not os.path.isabs(value)):
                 continue
             matched = made_by_rules(value, host.is_made, host.outputs)
             made = [path for path in matched if not self._is_ours(path)]
-            found.is_others |= bool(made)
             for path in matched:
                 if path not in made and (upstream := self._upstream(path, value)):
-                    made.append(upstream.request.shown)
-                    found.rebuilt += [] if upstream.is_current else [role]
+                    made.append(upstream.build.request.shown)
+                    status.upstream[role] = upstream
             if made:
-                # A folder that a rule is yet to make can look like a hub id.
-                changes: dict[str, Any] = {role: os.path.abspath(value)}
-                found.settings = replace(found.settings, **changes)
-                found.made += made
-                found.absent += [] if any(map(os.path.exists, made)) else [role]
+                paths[role] = os.path.abspath(
+                    value
+                )  # One that is yet to be made looks like a hub id.
+                status.made += made
+                absent += [] if any(map(os.path.exists, made)) else [role]
             elif not matched and can_be_input(value):
-                found.plain.append(host.ancient(value))
-        if needs_calibration(TARGETS[target], found.settings):
-            matrix = os.path.abspath(f"{folder}imatrix.gguf")
-            found.settings = replace(found.settings, imatrix=matrix)
-            found.made.append("{folder}imatrix.gguf")
-            found.rebuilt += [] if self.standing(folder, "imatrix.gguf").is_current else ["imatrix"]
-        return found
+                status.plain.append(value)
+        for role, name in first.items():
+            paths[role], status.upstream[role] = (
+                os.path.abspath(folder + name),
+                self.status(folder, name),
+            )
+            status.made.append(f"{{folder}}{name}")
+        status.build = build.ask(replace(build.request, settings=replace(settings, **paths)))
+        return absent
 
     def _is_ours(self, path: str) -> bool:
         """Whether this workflow's own rules match the path."""
         folder, name = os.path.split(path.rstrip("/"))
         return name in TARGETS and bool(re.fullmatch(self.folders, os.path.join(folder, "")))
 
-    def _upstream(self, path: str, value: str) -> Standing | None:
+    def _upstream(self, path: str, value: str) -> Status | None:
         """None if this run's settings do not say how to make that output. It is then only read."""
         folder, target = os.path.split(path.rstrip("/"))
         model, state = self.models.at(folder), state_of(folder, target)
-        own = [getattr(model.settings, role) for role in TARGETS[target].inputs]
+        own = [
+            getattr(model.settings, role)
+            for role in (*TARGETS[target].inputs, *TARGETS[target].files)
+        ]
         if (
-            (model is not self.models.main and model not in self._rows())
+            not self._is_known(model)
             or state in self._visiting
             or any(each and lies_in(each, path) for each in own)
             or (model.uses_example and os.path.exists(value))
-            or (target == "imatrix.gguf" and model.settings.calibration is None)
+            or (target in ("imatrix.gguf", "calibration") and model.settings.calibration is None)
         ):
             return None
-        return self.standings.get(state) or self.standing(model.folder, target)
+        return self.statuses.get(state) or self.status(model.folder, target)
 
-    def _order(self, path: Path, content: object, is_stale: bool) -> str:
-        if path not in self.orders:
-            given = str(orders.give(path, content, is_stale, self.host().executes))
-            self.orders[path] = given if is_stale else self.host().ancient(given)
-        return self.orders[path]
+    def _stamp(self, build: Build, what: str, reasons: Sequence[str]) -> str:
+        """The first to ask decides, except that a wanted target's plan may yet become stale."""
+        name, executes = f"{what}-{digest_of(str(build.state))[:16]}", self.host().executes
+        path, is_stale = self._stamped.get(name, ("", False))
+        if not path or (reasons and not is_stale and executes and self._is_wanted(build)):
+            # A run in progress may be reading the real one.
+            file = self.stamps / f"{'dry-' * bool(reasons and not executes)}{name}" / "stamp"
+            if executes or reasons or not file.exists():
+                stamp(file, "; ".join(reasons))
+            self._stamped[name] = str(file), bool(reasons)
+        return self._stamped[name][0]
 
-    def _announce(self, shown: str, why: str) -> None:
-        self._say(f"{shown}: {'building' if self.host().executes else 'would be built'} ({why})")
+    def _is_wanted(self, build: Build) -> bool:
+        return build.state in self.statuses and self.statuses[build.state].is_built
 
     def _say(self, text: str, kind: events.Kind = "note") -> None:
-        if not self.host().looks_back:
+        if not self.host().looks_back and text not in self._said:
+            self._said.add(text)
             events.post(kind, text)
             print(text, file=sys.stderr, flush=True)
 
 
-def _check_writable(output: Path, shown: str) -> None:
+def _is_planned(build: Build, absent: list[str]) -> bool:
+    plan = plan_in(build.steps)
+    if plan is None or why_stale(plan.manifest, build, absent):
+        return False
+    # Another working folder may have planned it, and then has the work of its steps.
+    has_work = (build.state / "planned.json").exists() and build.load(
+        "planned"
+    ) == plan.manifest.run
+    return has_work and all(signature(path) == was for path, was in plan.signatures.items())
+
+
+def _check_writable(build: Build) -> None:
     """Snakemake would stop here too, without a remedy."""
-    folder = next(parent for parent in output.parents if parent.exists())
-    paths: Iterable[Path] = (folder, output, beside(output, ".steps"))
+    folder = next(parent for parent in build.output.parents if parent.exists())
+    paths = (folder, build.output, build.steps)
     if any(path.exists() and not os.access(path, os.W_OK) for path in paths):
         raise WeightmillError(
-            f"{shown} is out of date, and it or its folder is read-only. Make it writable, or set "
-            "another output_dir."
+            f"{build.request.shown} is out of date, and it or its folder is read-only. Make it "
+            "writable, or set another output_dir."
         )

@@ -1,23 +1,21 @@
 """summary.tsv: the size, checksum and verdict of each target of each row of the sheet."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from weightmill import events
+from weightmill.errors import WeightmillError
 from weightmill.store.atomic import write_bytes
-from weightmill.workflow import orders
-from weightmill.workflow.build import beside
+from weightmill.workflow.build import Build, beside
 from weightmill.workflow.verdict import PASSED
 
 COLUMNS = ("name", "target", "dtype", "bytes", "sha256", "verification", "error")
 Line = Sequence[str]  # a row's name, and the path of one of its outputs
 
 
-def summarize(state: Path, path: Path) -> None:
-    write_summary(path, orders.read(state / "summary"), {}, {})
+def summarize(build: Build, output: Path, threads: int) -> None:
+    write_summary(output, build.load("lines"), {}, {})
 
 
 def write_summary(
@@ -41,9 +39,9 @@ def table(
     lines: Sequence[Line], unbuilt: Mapping[str, str], unverified: Mapping[str, tuple[str, str]]
 ) -> bytes:
     """The mappings say why an output is not up to date, and how its verification ended."""
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
-    writer.writerow(COLUMNS)
+    import pandas
+
+    rows = []
     for name, output in lines:
         if output in unbuilt:
             cells = ["", "", "", "not run", unbuilt[output]]
@@ -51,19 +49,21 @@ def table(
             origin = json.loads(beside(Path(output), ".provenance.json").read_bytes())
             cells = [origin["settings"].get("dtype", ""), str(origin["size"]), origin["sha256"]]
             cells += unverified.get(output) or (_verification(output, origin["sha256"]), "")
-        writer.writerow(map(_inert, [name, Path(output).name, *cells]))
-    return text.getvalue().encode(errors="backslashreplace")
+        rows.append(list(map(_inert, [name, Path(output).name, *cells])))
+    frame = pandas.DataFrame(rows, columns=COLUMNS, dtype=object)
+    return frame.to_csv(sep="\t", index=False, lineterminator="\n").encode(
+        errors="backslashreplace"
+    )
 
 
 def _verification(output: str, sha256: str) -> str:
+    from weightmill.verification.document import outcome, read_document
+
     try:
-        verdict = json.loads(Path(output + PASSED).read_bytes())
-        if verdict["sha256"] != sha256 or not verdict["passed"]:
-            return "not run"
-        skipped = [check["name"] for check in verdict["checks"] if check["status"] == "not run"]
-    except (OSError, ValueError, KeyError, TypeError):
+        verdict = read_document(Path(output + PASSED))
+        return outcome(verdict, brief=True) if verdict["sha256"] == sha256 else "not run"
+    except (WeightmillError, KeyError, TypeError):
         return "not run"
-    return f"passed in part (not run: {', '.join(skipped)})" if skipped else "passed"
 
 
 def _inert(cell: str) -> str:

@@ -1,23 +1,11 @@
-"""imatrix.gguf: the importance matrix of the source on a text."""
+"""A text that a target is measured on, as one of its inputs."""
 
 from pathlib import Path
 
 from weightmill.errors import WeightmillError
-from weightmill.formats.gguf.write import exact_layout
 from weightmill.formats.inputs import Sources
-from weightmill.layout import Derived, Layout
-from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.store.digests import digest_of_file
-
-
-def describe(sources: Sources, settings: Settings) -> Layout:
-    if settings.calibration is None:
-        raise WeightmillError(
-            "imatrix.gguf is measured on a text. Name one with --config calibration=TEXT."
-        )
-    text = open_text(sources, "calibration", settings.calibration)
-    return [Derived("compute_imatrix", list(exact_layout(sources, settings)), (text,))]
 
 
 def open_text(sources: Sources, role: str, name: str) -> str:

@@ -43,7 +43,7 @@ def download(origin: HubOrigin, filenames: Iterable[str], progress: Progress | N
     names = list(filenames)
     fetch(origin, names, progress)
     for name in names:
-        hold_to_file(origin, name)
+        hold_to_file(origin, name, snapshot(origin) / name)
 
 
 def fetch(origin: HubOrigin, filenames: Iterable[str], progress: Progress | None = None) -> None:
@@ -51,6 +51,32 @@ def fetch(origin: HubOrigin, filenames: Iterable[str], progress: Progress | None
     if pending := [name for name in filenames if not _is_checked(origin, name)]:
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             list(pool.map(partial(_fetch, origin, progress=progress), pending))
+
+
+def fetch_into(origin: HubOrigin, name: str, folder: Path, progress: Progress | None) -> Path:
+    """A shard in a folder that the caller removes, unless the hub's cache has it already."""
+    if not absent(origin, [name]):
+        download(origin, [name], progress)
+        return snapshot(origin) / name
+    path, expected = folder / name, listed_hashes(origin).get(name) or _etag(origin, name)
+    for attempt in range(DOWNLOADS_OF_A_FILE + 1):  # A killed run may have left it whole.
+        if attempt:
+            ask = partial(_download, origin, name, path.exists(), progress, folder)
+            requesting(ask, origin.repo, origin.commit, name)
+        if path.exists() and (expected is None or _has_hash(path, expected)):
+            if expected is None:
+                warn(f"The hub gives no hash for {name} of {origin.repo}, so it is used unchecked.")
+            hold_to_file(origin, name, path)
+            return path
+    path.unlink(missing_ok=True)
+    raise _wrong_hash(origin, name)
+
+
+def _wrong_hash(origin: HubOrigin, name: str) -> WeightmillError:
+    return WeightmillError(
+        f"The download of {name} from {origin.repo} does not have the hash that the hub gives for "
+        "it, and was removed. Check HF_ENDPOINT and any proxy, and run again."
+    )
 
 
 def _checked(origin: HubOrigin, name: str) -> Note:
@@ -84,10 +110,7 @@ def _fetch(origin: HubOrigin, name: str, progress: Progress | None) -> None:
                 return
             is_bad = True
         _discard(origin, path)
-    raise WeightmillError(
-        f"The download of {name} from {origin.repo} does not have the hash that the hub gives for "
-        "it, and was removed. Check HF_ENDPOINT and any proxy, and run again."
-    )
+    raise _wrong_hash(origin, name)
 
 
 def _cached_passes(origin: HubOrigin, name: str) -> bool:
@@ -136,7 +159,13 @@ def _etag(origin: HubOrigin, name: str) -> str | None:
     return as_hash(requesting(ask, origin.repo, origin.commit, name).etag)
 
 
-def _download(origin: HubOrigin, name: str, afresh: bool, progress: Progress | None) -> None:
+def _download(
+    origin: HubOrigin,
+    name: str,
+    afresh: bool,
+    progress: Progress | None,
+    folder: Path | None = None,
+) -> None:
     from huggingface_hub import hf_hub_download
     from tqdm import tqdm
 
@@ -155,6 +184,7 @@ def _download(origin: HubOrigin, name: str, afresh: bool, progress: Progress | N
         name,
         revision=origin.commit,
         cache_dir=hub_cache(),
+        local_dir=folder,
         endpoint=endpoint(),
         force_download=afresh,
         tqdm_class=Counter,

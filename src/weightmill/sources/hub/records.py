@@ -13,7 +13,7 @@ from pathlib import Path
 
 from weightmill.errors import WeightmillError
 from weightmill.sources.checkpoints.checkpoint import HubOrigin
-from weightmill.sources.hub.cache import Note, snapshot
+from weightmill.sources.hub.cache import Note
 
 
 @dataclass
@@ -58,11 +58,11 @@ def disproofs(origin: HubOrigin) -> tuple[Path, ...]:
     return _disproof(origin).paths
 
 
-def hold_to_file(origin: HubOrigin, name: str) -> None:
+def hold_to_file(origin: HubOrigin, name: str, path: Path) -> None:
     """The record stays, so that every plan which was made from it is stopped here."""
     if (record := read_ranges(origin, name)) is None:
         return
-    with open(snapshot(origin) / name, "rb") as file:
+    with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size == record.size and all(
             os.pread(file.fileno(), length, start) == data
             for (start, length), data in record.ranges.items()

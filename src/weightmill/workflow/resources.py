@@ -2,46 +2,30 @@
 
 import json
 import math
-import os
-import re
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from weightmill.store.signatures import signature
-from weightmill.workflow.plan import Plan, Step, read_plan
+from weightmill.workflow.plan import Step, plan_in
 
 # A job's own 300 MB, and the two Snakemake processes that start it on a node.
 JOB_MEM_MB = 700
-# llama-quantize holds the largest tensor as float32, and its output.
-PROGRAM_MEM_MB = 4000
 # Enough to run a model of about a billion weights beside its reference. verify_memory sets more.
 VERIFY_MEM_MB = 12_000
 # A crowded network file system. Local disks are twenty times as fast.
 SLOWEST_BYTES_PER_SECOND = 50e6
-SLOWEST_PROGRAM_BYTES_PER_SECOND = 5e6
+SLOWEST_MEASURING_BYTES_PER_SECOND = 1e6
 START_MINUTES = 5
 VERIFY_MINUTES = 30
 # Each thread holds a few windows, and the interpreter's lock binds beyond this many.
 MOST_THREADS = 16
 CLUSTER_THREADS = 4
-UNKNOWN = Step("", "", "", 0, "", 0, [], 0, 0.0)
+UNKNOWN = Step("", "", "", 0, "", "part", 0, [], 0)
 
 
-def plan_in(steps: str) -> Plan | None:
-    """Snakemake also asks before there is a plan, and then again afterwards."""
-    return _read(steps, str(signature(f"{steps}/plan.json")))
-
-
-@lru_cache(maxsize=256)
-def _read(steps: str, version: str) -> Plan | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return read_plan(steps)
-    return None
-
-
-def step_in(steps: str, key: str) -> Step:
-    plan = plan_in(steps)
+def step_in(steps: str, name: str) -> Step:
+    """By the end of its name. Snakemake also asks before there is a plan, and then again."""
+    plan, key = plan_in(steps), name.rpartition("-")[2]
     return (
         next((step for step in plan.steps if step.key.startswith(key)), UNKNOWN)
         if plan
@@ -51,11 +35,10 @@ def step_in(steps: str, key: str) -> Step:
 
 def threads(step: Step, cores: int) -> int:
     """A step's share of the cores. On a large machine, eight wide jobs end closer together."""
-    wanted = max(1, math.ceil(cores * step.share - 0.25), cores // 8)
-    return 1 if step.is_folder else min(wanted, MOST_THREADS)
+    return min(max(1, math.ceil(cores * step.share - 0.25), cores // 8), MOST_THREADS)
 
 
-def findings(steps: str) -> dict[str, object]:
+def findings(steps: str) -> dict[str, Any]:
     """What `check_source` wrote."""
     with suppress(OSError, ValueError):
         return dict(json.loads(Path(steps, "check_source.json").read_bytes()))
@@ -68,11 +51,3 @@ def minutes(nbytes: int, rate: float = SLOWEST_BYTES_PER_SECOND) -> int:
 
 def megabytes(nbytes: int) -> int:
     return max(1, math.ceil(nbytes / 1e6))
-
-
-def published_bytes(output: str) -> int:
-    """Its provenance may take megabytes, of which the size is near the end."""
-    with suppress(OSError), open(f"{output}.provenance.json", "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - 20_000))
-        return max(map(int, re.findall(rb'^ "size": (\d+)', file.read(), re.MULTILINE)), default=0)
-    return 0
