@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass
 import gguf
 from support import settings_for
 
+from weightmill import losses
 from weightmill.formats.gguf.write import describe
 from weightmill.formats.inputs import Sources
 from weightmill.layout import Export
@@ -14,7 +15,8 @@ from weightmill.tensors.recipes.tensor import Stored
 
 def pieces_of(source, **settings):
     resolved = settings_for(source.parent, source=source, **{"dtype": "f32", **settings})
-    return list(describe(Sources(resolved), resolved))
+    with losses.accepting(resolved.accept):
+        return list(describe(Sources(resolved), resolved))
 
 
 def write_gguf(source, name="model.gguf", **settings):

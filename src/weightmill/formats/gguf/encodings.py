@@ -11,6 +11,7 @@ from weightmill.gguf_types import ENCODINGS, FLOATS, MIXES, fitting
 from weightmill.layout import Piece
 from weightmill.tensors.recipes.floats import Floats
 from weightmill.tensors.recipes.ggml import Blocks, Decoded
+from weightmill.tensors.recipes.keeping import kept_ggml
 from weightmill.tensors.recipes.kept import KeptBlocks
 from weightmill.tensors.recipes.recipe import Raw, Recipe
 from weightmill.tensors.recipes.tensor import Tensor
@@ -134,4 +135,4 @@ def _rows(tensor: Tensor, start: int, stop: int) -> Tensor:
 def _encode(tensor: Tensor, encoding: str, importance: Tensor | None) -> Recipe:
     if encoding in FLOATS:
         return Floats(tensor, encoding.upper())
-    return Blocks(tensor, encoding, importance)
+    return kept_ggml(tensor, encoding) or Blocks(tensor, encoding, importance)

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,7 @@ from gguf import Keys
 
 from weightmill.formats.contents import Contents, Entry, Weight
 from weightmill.formats.gguf.header import damaged, read_header
-from weightmill.models.gguf.draft import Draft, Placed
-from weightmill.models.gguf.names import (
+from weightmill.models.decoder.names import (
     AFTER_LAYERS,
     BEFORE_LAYERS,
     EXPERTS,
@@ -22,10 +20,11 @@ from weightmill.models.gguf.names import (
     IN_LAYER,
     QKV,
     TABLES,
-    Architecture,
     adjacent_pair_order,
 )
-from weightmill.models.reading.registry import FAMILIES, load_family
+from weightmill.models.gguf.draft import Draft, Placed
+from weightmill.models.reading.family import Graph
+from weightmill.models.reading.registry import view_graphs
 from weightmill.sources.tokenizers.spelling import spell
 from weightmill.sources.tokenizers.vocabulary import TokenType
 from weightmill.tensors.recipes.ggml import Decoded, decode_blocks
@@ -79,7 +78,7 @@ def canonical_weights(
 
     Only the architectures of the decoder view have canonical names. Others keep the file's.
     """
-    architecture = _view_architectures().get(architecture_name)
+    architecture = view_graphs().get(architecture_name)
     heads = fields.get(Keys.Attention.HEAD_COUNT.format(arch=architecture_name))
     kv_heads = fields.get(Keys.Attention.HEAD_COUNT_KV.format(arch=architecture_name), heads)
     counts = [count if type(count) is int and count > 0 else 0 for count in (heads, kv_heads)]
@@ -112,14 +111,8 @@ def _joined(placed: Placed) -> Tensor:
     return Decoded(whole.name, "F32", placed.shape, blocks, placed.packed)
 
 
-@cache
-def _view_architectures() -> dict[str, Architecture]:
-    found = (getattr(load_family(name), "architecture", None) for name in FAMILIES)
-    return {each.name: each for each in found if isinstance(each, Architecture)}
-
-
 def _canonical(
-    name: str, values: Tensor, architecture: Architecture, heads: int, kv_heads: int
+    name: str, values: Tensor, architecture: Graph, heads: int, kv_heads: int
 ) -> dict[str, Tensor]:
     """Empty if the shape does not fit the tensor's role."""
     match = _NAME.fullmatch(name)

@@ -43,7 +43,10 @@ _WITHOUT_MATRIX = "q4_k"
 
 
 def describe(sources: Sources, settings: Settings) -> Layout:
-    file = _described(sources, settings, named(source_model(sources, settings), settings))
+    model = named(source_model(sources, settings), settings)
+    if model.alone:
+        warn(model.alone)
+    file = _described(sources, settings, model)
     is_measured = any(uses_importance(tensor.info.encoding) for tensor in file.tensors)
     if settings.imatrix is not None and not is_measured:
         warn(f"The importance matrix has no effect on dtype={settings.dtype}.")
