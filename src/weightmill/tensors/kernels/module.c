@@ -22,6 +22,10 @@ enum fault quantize_affine(enum kind kind, const byte *values, byte *weight, byt
                            size_t groups, int bits, size_t group);
 void add_low_rank(enum kind kind, const byte *base, const byte *b, const byte *panels, byte *out,
                   size_t rows, size_t columns, size_t rank, float scale);
+enum fault group_peaks(enum kind kind, const byte *values, byte *out, size_t rows, size_t columns,
+                       size_t group);
+int compressed_codes(enum kind kind, int format, const byte *values, const byte *steps, byte *out,
+                     size_t rows, size_t columns, size_t group);
 size_t read_columns(int descriptor, byte *out, size_t rows, size_t width, int64_t offset,
                     int64_t stride);
 
@@ -157,6 +161,31 @@ static PyObject *py_quantize_affine(PyObject *self, PyObject *args) {
     return finish(fault, b, 4);
 }
 
+static PyObject *py_group_peaks(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    Py_ssize_t rows, columns, group;
+    int kind;
+    if (!PyArg_ParseTuple(args, "y*iw*nnn", &b[0], &kind, &b[1], &rows, &columns, &group)) return NULL;
+    RUN_IF(is_kind(kind) && group > 0 && holds(b[0], rows, columns, width_of(kind)) &&
+               holds(b[1], rows, blocks_of(columns, group), 4),
+           fault = group_peaks(kind, b[0].buf, b[1].buf, rows, columns, group));
+    return finish(fault, b, 2);
+}
+
+static PyObject *py_compressed_codes(PyObject *self, PyObject *args) {
+    Py_buffer b[3];
+    Py_ssize_t rows, columns, group;
+    int kind, format;
+    if (!PyArg_ParseTuple(args, "y*iy*w*innn", &b[0], &kind, &b[1], &b[2], &format, &rows, &columns, &group))
+        return NULL;
+    bool has_groups = format == 0 ? group > 0 : group == (format == 1 ? 128 : 16) && columns % group == 0;
+    RUN_IF(is_kind(kind) && has_groups && format >= 0 && format < 3 &&
+               holds(b[0], rows, columns, width_of(kind)) && holds(b[1], rows, blocks_of(columns, group), 4) &&
+               holds(b[2], rows, format ? columns / 2 : columns, 1),
+           compressed_codes(kind, format, b[0].buf, b[1].buf, b[2].buf, rows, columns, group));
+    return finish(fault, b, 3);
+}
+
 static PyObject *py_add_low_rank(PyObject *self, PyObject *args) {
     Py_buffer b[4];
     Py_ssize_t rows, columns, rank;
@@ -226,6 +255,8 @@ static PyMethodDef methods[] = {
     {"round_panel", py_round_panel, METH_VARARGS, NULL},
     {"widen_fp8", py_widen_fp8, METH_VARARGS, NULL},
     {"quantize_affine", py_quantize_affine, METH_VARARGS, NULL},
+    {"group_peaks", py_group_peaks, METH_VARARGS, NULL},
+    {"compressed_codes", py_compressed_codes, METH_VARARGS, NULL},
     {"add_low_rank", py_add_low_rank, METH_VARARGS, NULL},
     {"read_columns", py_read_columns, METH_VARARGS, NULL},
     {"limit_vectors", py_limit_vectors, METH_VARARGS,

@@ -1,0 +1,1 @@
+"""output/vllm: a compressed-tensors folder, for vLLM, SGLang and transformers."""
