@@ -22,7 +22,7 @@ def config_of(family, **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "mpt"}, '"mpt", which is not a supported .* qwen3_moe'),
+        ("llama", {"model_type": "opt"}, '"opt", which is not a supported .* qwen3_moe'),
         ("llama", {"model_type": None}, "has no model_type"),
         ("llama", {"hidden_size": "64"}, 'hidden_size is "64". It must be a whole number'),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers .* from 1 to 4096"),

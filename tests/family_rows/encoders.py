@@ -15,14 +15,12 @@ from encoder_models import (
     tiny_multimodal,
 )
 from gguf_files import fields_of
-from models import TEXT
 from support import ROOT, require
 
 from family_rows import PROMPT, SIZES, Row, logits, saved_model
 from weightmill.runtime import llama_cpp
 
-# The longest text sets the batch, which must have a token for each of 256 sequences.
-TEXTS = (TEXT[:245], "the river turns the wheel", "In 1848 there were 365 mills.")
+TEXTS = (PROMPT, "the river turns the wheel", "In 1848 there were 365 mills.")
 PAIRS = [("Who weighs the grain?", text) for text in TEXTS] + [("mill", "snow"), ("wheel", PROMPT)]
 SCORING, MULTIMODAL = "AutoModelForSequenceClassification", "AutoModelForImageTextToText"
 

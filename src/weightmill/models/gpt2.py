@@ -78,6 +78,7 @@ FAMILY = Family(
     layer=layer,
     prefix="transformer.",
     embedding="wte",
+    in_out="linears",
     ignored=("attn.bias", "attn.masked_bias"),  # the causal mask and its fill value
     gguf=Graph("gpt2", fused=(QKV,), activations=("gelu_tanh",), biases=True, limits=unscaled),
     mlx=Port(

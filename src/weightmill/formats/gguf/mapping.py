@@ -22,7 +22,7 @@ from weightmill.models.reading.registry import (
 )
 from weightmill.models.reading.task import task_of
 from weightmill.models.reading.view import from_view, table_config
-from weightmill.models.vision.siglip import PROJECTORS
+from weightmill.models.vision.projectors import PROJECTORS
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards
 from weightmill.sources.tokenizers.vocabulary import Vocabulary

@@ -112,15 +112,12 @@ def _arranged(c: Config, port: Port, found: Sequence[Found]) -> Iterator[tuple[s
             if port.head != "always" and not (port.head == "saved" and c.saved.has(name)):
                 continue
         elif row.name in port.like_gguf:
-            layer = re.sub(r"(?<=\d\.).*", "", name)
-            name, (parts, is_stack) = f"{layer}{port.like_gguf[row.name]}.weight", stepped(each)
+            parts, is_stack = stepped(each)
         elif row.plus_one and port.plus_one:
             parts = [rounded(value, dtype) for value in each.values]
         elif len(row.shape) == 3 and not is_stack:  # A convolution has its channels last.
             parts = [reshape(parts[0], (row.shape[0], row.shape[2], 1))]
-        for pattern, replacement in port.renames:
-            name = re.sub(pattern, replacement, name)
-        name = name.replace(".experts.", f".{port.experts}.")
+        name = port.name_of(name, row.name)
 
         if packed := [part for part in parts if isinstance(part, Repacked)]:
             scales = name.removesuffix("weight") + "scales"
@@ -139,7 +136,13 @@ def _stack(dtype: str, parts: Sequence[Tensor]) -> Parameter:
 def _saved_type(c: Config, parts: Sequence[Tensor]) -> str:
     """What an adapter has changed goes back to the type that it had, as in PEFT's merge."""
     saved, embedding = c.saved.checkpoint.tensors, c.saved.peek(f"{c.table.embedding}.weight")
-    untied = saved.get(embedding.name) if embedding else None  # for a head that an adapter adds
-    types = {(saved.get(part.name) or untied or part).dtype for part in parts}
-    types = {each.replace("F64", "F32") if each in FLOATS else "BF16" for each in types}
+    usual = saved.get(embedding.name, embedding).dtype if embedding else "BF16"
+
+    def of(part: Tensor) -> str:
+        if (original := saved.get(part.name)) and original.dtype.startswith(("F", "BF")):
+            return original.dtype if original.dtype in FLOATS else "BF16"  # FP8
+        # It was packed, or is a head that an adapter unties.
+        return part.dtype if part.dtype in ("F16", "BF16") else usual
+
+    types = {each.replace("F64", "F32") if each in FLOATS else "BF16" for each in map(of, parts)}
     return types.pop() if len(types) == 1 else "F32"

@@ -18,9 +18,10 @@ from weightmill.layout import Batch, Folder, Piece, Section, nbytes
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.names import CONFIG, is_tokenizer_file, is_vocabulary
-from weightmill.sources.lora.adapter import warn_of_unsaved_rows
+from weightmill.sources.lora.adapter import refuse_unsaved_rows
 from weightmill.tensors.recipes.affine import Affine
 from weightmill.tensors.recipes.floats import Floats
+from weightmill.tensors.recipes.keeping import kept_affine
 from weightmill.tensors.recipes.recipe import Raw
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import slice_rows
@@ -42,7 +43,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     model, checkpoint = mlx_model(sources), sources.source
     _require_tokenizer(checkpoint)
     files = shards.companions(replace(checkpoint, companions=carried_files(checkpoint)))
-    warn_of_unsaved_rows(checkpoint, sources.opened["source"])
+    refuse_unsaved_rows(checkpoint, sources.opened["source"])
     packings = _packings(model, settings)
     members, data = [], {}
     for name, parameter in model.parameters.items():
@@ -130,7 +131,8 @@ def _stored(
     dtype, width = parameter.dtype, parameter.shape[-1]
     if packing:
         bands = (band for part in parameter.parts for band in _bands(part))
-        recipes = [Affine(band, packing.bits, packing.group_size, dtype) for band in bands]
+        scheme = (packing.bits, packing.group_size, dtype)
+        recipes = [kept_affine(band, *scheme) or Affine(band, *scheme) for band in bands]
         module, groups = name.removesuffix(".weight"), width // packing.group_size
         sections = (
             member(name, "U32", width * packing.bits // 32),

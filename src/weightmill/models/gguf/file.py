@@ -21,10 +21,10 @@ _TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32}
 
 def draft(c: Config, found: Iterable[Found], context_length: int | None) -> Draft:
     """`found` is gone through only once the config has been found fit for the graph."""
-    graph = c.table.gguf
+    graph = c.table.graph(c)
     if graph is None:
         raise WrongTarget(f"llama.cpp has no graph for the {c.table.title} family.")
-    c.graph = graph(c) if callable(graph) else graph
+    c.graph = graph
     file = Draft(GGUFWriter(None, c.graph.name), c.saved, newer=c.graph.newer)
     c.longest = choose_context(c.max_seq_len, context_length, c.rope)
     if unlike := list(differences(c)):

@@ -43,7 +43,7 @@ def ranking_fields(c: Config) -> dict[str, Any]:
     elif is_decoder:
         labels = list(ANSWERS)
     elif len(labels) == 2:
-        labels = [labels[_relevant(labels)]]
+        labels = [labels[relevant(labels)]]
     has_question = is_asked or (is_decoder and is_qwen3_reranker(checkpoint))
     fields = {"pooling_type": RANK, "classifier.output_labels": labels}
     return fields | (_question(c) if has_question else {})
@@ -54,7 +54,7 @@ def classifier(c: Config) -> Weight:
     labels = _labels(c)
 
     def log_odds(both: Tensor) -> Tensor:
-        scores, first = split(both, 1, 1), _relevant(labels)
+        scores, first = split(both, 1, 1), relevant(labels)
         return subtract(scores[first], scores[1 - first])
 
     step = log_odds if len(labels) == 2 else None
@@ -82,10 +82,10 @@ def choice(c: Config) -> Iterator[Weight]:
 def _ordered(score: Tensor, labels: list[str]) -> Tensor:
     if len(labels) == 1:  # The softmax of a logit and 0 is the logit's sigmoid.
         return concatenate([score, constant(score.name, np.zeros(score.shape, np.float32))])
-    return take(score, [1, 0]) if len(labels) == 2 and _relevant(labels) else score
+    return take(score, [1, 0]) if len(labels) == 2 and relevant(labels) else score
 
 
-def _relevant(labels: list[str]) -> int:
+def relevant(labels: list[str]) -> int:
     """Of two labels the second, unless its name alone is a denial."""
     denies = [bool(_DENIAL.fullmatch(label)) for label in labels]
     return 0 if denies == [False, True] else 1

@@ -129,7 +129,7 @@ def _read(
 ) -> list[Tensor]:
     count, rows, cols = row.shape
     blocks = [module.removesuffix(f"experts.{kind}_proj") for module in row.modules]
-    stacks = (*fused, *(f"experts.{name}" for name in own), f"switch_mlp.{kind}_proj")
+    stacks = (*fused, *(f"experts.{name}" for name in own))
     # transformers keeps stacked experts as bare parameters.
     whole = {b + s + end: (b, s) for b in blocks for s in stacks for end in (".weight", "")}
     if (name := next(filter(saved.has, whole), None)) is None:

@@ -1,5 +1,6 @@
 """A family's table: its config keys, its tensors, and what each runtime makes of them."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -91,6 +92,14 @@ class Port:
     needs: Values = field(default_factory=dict)  # with transformers' default for each
     unread: tuple[str, ...] = ()  # among those that it would gain
 
+    def name_of(self, saved: str, gguf: str) -> str:
+        """Its name, without the prefix, for the row that has these two."""
+        if gguf in self.like_gguf:
+            saved = re.sub(r"(?<=\d\.).*", f"{self.like_gguf[gguf]}.weight", saved)
+        for pattern, replacement in self.renames:
+            saved = re.sub(pattern, replacement, saved)
+        return saved.replace(".experts.", f".{self.experts}.")
+
 
 @dataclass(frozen=True)
 class Family:
@@ -109,6 +118,8 @@ class Family:
     embedding: str = "embed_tokens"
     head: tuple[str, ...] = ("lm_head",)  # its spellings; none in an encoder
     copies: tuple[str, ...] = ()  # other names under which the embedding may be saved too
+    # What it saves (in, out), which PEFT must be told: all linear layers, or stacks of experts.
+    in_out: str | None = None
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights
     tasks: tuple[str, ...] = ("generate", "embed")  # the first is the default
 
@@ -119,6 +130,9 @@ class Family:
     @property
     def architecture(self) -> Graph | None:
         return self.gguf if self.view and isinstance(self.gguf, Graph) else None
+
+    def graph(self, c: "Config") -> Graph | None:
+        return self.gguf(c) if callable(self.gguf) else self.gguf
 
     def but(self, title: str, **changes: Any) -> "Family":
         """A relative, whose keys add to these. It reaches only the runtimes that it names."""

@@ -191,6 +191,13 @@ def towers_note(checkpoint: Checkpoint) -> str | None:
     return None
 
 
+def as_transformers(checkpoint: Checkpoint, tensors: Tensors) -> tuple[Mapping[str, Any], Tensors]:
+    """The config and tensors of a model in a layout of its makers' own, as transformers has it."""
+    layout = load_family(CONSOLIDATED)
+    assert isinstance(layout, Layout)
+    return layout.config(checkpoint), layout.tensors(checkpoint, tensors)
+
+
 def expected_tensors(checkpoint: Checkpoint, task: str | None = None) -> dict[str, Tensor]:
     """By the config alone, the names and shapes of the weights. They cannot be read."""
     c = open_model(checkpoint, {}, task=task or family_of(checkpoint)[0].tasks[0])

@@ -1,20 +1,19 @@
 """A checkpoint's tensors as a family takes them, with an account of every one."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, warn
 from weightmill.models.reading.family import Family
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
+from weightmill.sources.checkpoints.packings.unpack import is_spare_bias
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 from weightmill.tensors.recipes.recipe import Recipe
 from weightmill.tensors.recipes.tensor import Tensor
 
-# Left by DistributedDataParallel and torch.compile, in any order.
-WRAPPERS = r"(?:module\.|_orig_mod\.)*"
 NUMBER = re.compile(r"\d+(?=\.)")
 MOST_NAMES_SHOWN = 8
 # A config that is not its checkpoint's can ask for millions of tensors.
@@ -41,7 +40,7 @@ class Weights:
         self.checks: list[Recipe] = []  # recipes of no bytes that refuse a source by its values
         self.mtp = mtp_prefixes(checkpoint.config, tensors)  # as saved, of the layers present
         starts = "|".join(map(re.escape, sorted((*prefixes, family.prefix), key=len, reverse=True)))
-        prefix = re.compile(f"^{WRAPPERS}(?:{starts})?{WRAPPERS}")
+        prefix = re.compile(f"^{re.escape(_holder(family, tensors, prefixes))}(?:{starts})?")
         self._saved_as = {_modern(prefix.sub("", name)): name for name in sorted(tensors)}
         self.stand_ins: dict[str, Tensor] = {}  # for those missing, by their first spelling
         self.most_missing: float = MOST_MISSING
@@ -61,6 +60,10 @@ class Weights:
 
     def has(self, name: str) -> bool:
         return name in self._saved_as
+
+    def full_name(self, name: str) -> str:
+        """With the checkpoint's prefix. Empty if there is no such tensor."""
+        return self._saved_as.get(name, "")
 
     def peek(self, name: str) -> Tensor | None:
         """The tensor, neither checked nor counted as used."""
@@ -130,6 +133,8 @@ class Weights:
         return [n for n in sorted(self._tensors.keys() - self._used) if not self._is_buffer(n)]
 
     def _is_buffer(self, name: str) -> bool:
+        if is_spare_bias(name, self.checkpoint.tensors):
+            return True
         return any(name == end or name.endswith(f".{end}") for end in self.family.ignored)
 
     def _report_missing(self, problems: Problems) -> None:
@@ -156,6 +161,14 @@ class Weights:
 
 def has_channels_last(kernels: Tensor | None) -> bool:
     return kernels is not None and len(kernels.shape) == 3 and kernels.shape[1] > kernels.cols == 1
+
+
+def _holder(family: Family, names: Collection[str], prefixes: Sequence[str]) -> str:
+    """What all names start with because a trainer held the model in an attribute, as "net."."""
+    start = next(iter(names), "").partition(".")[0] + "."
+    ends = [f"{prefix}{family.embedding}.weight" for prefix in ("", family.prefix, *prefixes)]
+    is_held = not any(end in names for end in ends) and any(start + end in names for end in ends)
+    return start if is_held and all(name.startswith(start) for name in names) else ""
 
 
 def _modern(name: str) -> str:

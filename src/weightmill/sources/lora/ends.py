@@ -13,10 +13,17 @@ from weightmill.tensors.recipes.equality import same_values
 from weightmill.tensors.recipes.tensor import Tensor
 
 TIE_KEYS = ("tie_word_embeddings", "tie_weights", "tie_embedding")
-_TIED_BY_DEFAULT = ("gpt2", "whisper", "t5", "gemma", "gemma2", "gemma3", "gemma3_text")
-# T5's two stacks read its one embedding, which some checkpoints save under their names too.
-_T5_EMBEDDING = "shared.weight"
-_T5_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a family's table says, for an adapter's sake. Modules are without any prefix."""
+
+    embedding: str | None = None  # None if it must be sought among the usual names
+    head: str | None = "lm_head"  # None in an encoder
+    copies: tuple[str, ...] = ()  # other names of the embedding, if all its uses are one
+    tied: bool = False  # unless the config says
+    in_out: str | None = None  # "linears" or "experts", if those are saved (in, out)
 
 
 @dataclass(frozen=True)
@@ -29,9 +36,10 @@ class Ends:
     shared: str | None  # an end that was saved alone while it was still one tensor with the other
     new_rows: int | None  # of an embedding that the adapter saved whole, or added tokens to
     copies: tuple[str, ...]  # other names of the embedding in the base
+    uses: tuple[str, ...]  # and in an adapter
 
     def is_copy(self, name: str) -> bool:
-        return bare(self.embedding) == _T5_EMBEDDING and bare(name) in _T5_COPIES
+        return bare(name) in self.uses
 
 
 def find_ends(
@@ -39,15 +47,16 @@ def find_ends(
     config: Mapping[str, Any],
     lora: LoraConfig,
     parts: AdapterTensors,
+    traits: Traits | None = None,
 ) -> Ends | None:
     """None if the tensors hold no token embedding that we know."""
-    names = BaseNames(tensors)
-    if (found := _end_names(names, config)) is None:
+    names, traits = BaseNames(tensors), traits or _assumed(config)
+    if (found := _end_names(names, traits)) is None:
         return None
     embedding, head = found
     has_head = lora.task is None and bare(embedding).rpartition(".")[0] not in ENCODER_EMBEDDINGS
-    tied = has_head and _is_tied(config, head in tensors)
-    if tied and (pair := doubtful_twins(tensors, config, parts)):
+    tied = has_head and _is_tied(config, traits, head in tensors)
+    if tied and (pair := doubtful_twins(tensors, config, parts, traits)):
         tied = pair[0].shape == pair[1].shape and same_values(*pair)
 
     ends = {bare(embedding), bare(head)}
@@ -70,8 +79,8 @@ def find_ends(
     trained = {bare(name): tokens.indices for name, tokens in parts.tokens.items()}
     parted |= bare(head) in trained and trained[bare(head)] != trained.get(bare(embedding))
 
-    is_t5 = bare(embedding) == _T5_EMBEDDING
-    if is_t5 and ((tied and parted) or (adapted | copied) & {_T5_EMBEDDING, *_T5_COPIES}):
+    uses = tuple(f"{copy}.weight" for copy in traits.copies)
+    if uses and ((tied and parted) or (adapted | copied) & {bare(embedding), *uses}):
         raise WeightmillError(
             f"The adapter trains one use of {embedding} apart from the others, and this "
             "architecture has one embedding for them all. Train it without the embedding and the "
@@ -82,42 +91,50 @@ def find_ends(
         rows = last + 1
     alone = [name for name in (embedding, head) if [bare(name)] == list(saved)]
     shared = alone[0] if alone and tied and not copied & ends else None
-    copies = tuple(filter(None, map(names.find, _T5_COPIES))) if is_t5 else ()
-    return Ends(embedding, head, tied, tied and not parted, bool(factored), shared, rows, copies)
+    copies = tuple(filter(None, map(names.find, uses)))
+    return Ends(
+        embedding, head, tied, tied and not parted, bool(factored), shared, rows, copies, uses
+    )
 
 
 def doubtful_twins(
-    tensors: Mapping[str, Tensor], config: Mapping[str, Any], parts: AdapterTensors
+    tensors: Mapping[str, Tensor],
+    config: Mapping[str, Any],
+    parts: AdapterTensors,
+    traits: Traits | None = None,
 ) -> tuple[Tensor, ...]:
     """The two ends, if the adapter changes one and only their values can tell if they are tied.
 
     Whatever the config says, transformers leaves a head untied that was saved with other values.
     """
-    ends = _end_names(BaseNames(tensors), config)
-    if ends is None or ends[1] not in tensors or not _is_tied(config, has_head=True):
+    traits = traits or _assumed(config)
+    ends = _end_names(BaseNames(tensors), traits)
+    if ends is None or ends[1] not in tensors or not _is_tied(config, traits, has_head=True):
         return ()
     changed = (*parts.saved, *parts.tokens, *(f"{each.module}.weight" for each in parts.factors))
     is_changed = not set(map(bare, ends)).isdisjoint(map(bare, changed))
     return tuple(tensors[name] for name in ends) if is_changed else ()
 
 
-def _end_names(names: BaseNames, config: Mapping[str, Any]) -> tuple[str, str] | None:
-    found = (names.find(f"{name}.weight") for name in (*EMBEDDINGS, *ENCODER_EMBEDDINGS))
+def _assumed(config: Mapping[str, Any]) -> Traits:
+    kind = str(config.get("model_type"))
+    return Traits(
+        head={"whisper": "proj_out", "gpt_neox": "embed_out"}.get(kind, "lm_head"),
+        copies=("encoder.embed_tokens", "decoder.embed_tokens") if kind == "t5" else (),
+        tied=kind in ("gpt2", "whisper", "t5") or kind.startswith("gemma"),
+    )
+
+
+def _end_names(names: BaseNames, traits: Traits) -> tuple[str, str] | None:
+    spellings = filter(None, (traits.embedding, *EMBEDDINGS, *ENCODER_EMBEDDINGS))
+    found = (names.find(f"{name}.weight") for name in spellings)
     if (embedding := next(filter(None, found), None)) is None:
         return None
-    head = _head_name(embedding, config)
+    outer = "language_model." * embedding.startswith("language_model.")
+    head = f"{outer}{traits.head or 'lm_head'}.weight"
     return embedding, names.find(head) or head
 
 
-def _head_name(embedding: str, config: Mapping[str, Any]) -> str:
-    if config.get("model_type") == "whisper":
-        return "proj_out.weight"
-    if embedding.endswith("embed_in.weight"):
-        return "embed_out.weight"
-    return "language_model." * embedding.startswith("language_model.") + "lm_head.weight"
-
-
-def _is_tied(config: Mapping[str, Any], has_head: bool) -> bool:
+def _is_tied(config: Mapping[str, Any], traits: Traits, has_head: bool) -> bool:
     flags = (holder.get(key) for holder in (config, text_config(config)) for key in TIE_KEYS)
-    by_default = not has_head or config.get("model_type") in _TIED_BY_DEFAULT
-    return next((bool(flag) for flag in flags if flag is not None), by_default)
+    return next((bool(flag) for flag in flags if flag is not None), traits.tied or not has_head)

@@ -61,6 +61,10 @@ def add_one(tensor: Tensor) -> Tensor:
     return Shifted(tensor.name, "F32", tensor.shape, tensor, 1.0)
 
 
+def less_one(tensor: Tensor) -> Tensor:
+    return Shifted(tensor.name, "F32", tensor.shape, tensor, -1.0)
+
+
 def scale(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else Scaled(tensor.name, "F32", tensor.shape, tensor, factor)
 

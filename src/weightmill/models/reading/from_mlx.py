@@ -1,0 +1,44 @@
+"""Weights that mlx-lm has rearranged, put back into transformers' form by the family's table."""
+
+from weightmill.errors import WrongTarget
+from weightmill.models.reading.registry import read_config
+from weightmill.models.reading.wrapper import Tensors
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.tensors.recipes.arithmetic import less_one
+from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import concatenate, reshape, transpose
+
+
+def from_mlx(checkpoint: Checkpoint, tensors: Tensors) -> Tensors:
+    """For a folder that MLX saved. Its stacks of experts and latent halves are joined already."""
+    try:
+        c = read_config(checkpoint, tensors=tensors)
+    except WrongTarget:  # Only the formats that need no family can take it.
+        return tensors
+    port, saved, c.mtp_layers = c.table.mlx, c.saved, 0
+    if port is None:
+        return tensors
+    rows = [row for row in c.table.tensors(c) if row.when and row.shape and not row.stacked]
+    # mlx-lm adds the 1 to the norms when it turns the convolutions, and not again.
+    is_turned = any(_is_turned(saved.peek(f"{row.modules[0]}.weight")) for row in rows)
+    restored = dict(tensors)
+    for row in rows:
+        for ending in (".weight", ".bias")[: 1 + row.bias]:
+            own, theirs = row.modules[0] + ending, port.name_of(row.modules[0] + ending, row.name)
+            name = saved.full_name(theirs)
+            if name not in restored:
+                continue
+            tensor, name = restored.pop(name), name.removesuffix(theirs) + own
+            if _is_turned(tensor):
+                tensor = reshape(tensor, (tensor.shape[0], 1, tensor.shape[1]))
+            elif row.transposed and ending == ".weight":
+                tensor = transpose(tensor)
+            elif row.plus_one and port.plus_one and is_turned:
+                tensor = less_one(tensor)
+            restored[name] = concatenate([restored[name], tensor]) if name in restored else tensor
+    return restored
+
+
+def _is_turned(kernels: Tensor | None) -> bool:
+    """MLX has a convolution's channels last."""
+    return kernels is not None and len(kernels.shape) == 3 and kernels.shape[1] > kernels.cols == 1

@@ -1,0 +1,55 @@
+"""A model's linear layers, for a format that keeps the checkpoint's own names."""
+
+from dataclasses import dataclass
+
+from weightmill.errors import WrongTarget
+from weightmill.models.reading.naming import gguf_name
+from weightmill.models.reading.registry import found_in, open_model
+from weightmill.models.reading.rows import Weight
+from weightmill.models.reading.wrapper import Tensors
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
+
+# By llama.cpp's names: gates of one value a head, which are too narrow for quantised kernels.
+_NARROW = ("ssm_alpha", "ssm_beta", "ssm_ba", "indexer.proj")
+# Those that vLLM computes as one matrix, so that they must have one type and one global scale.
+_FUSED = (
+    ("attn_q", "attn_k", "attn_v"),
+    ("attn_q_a", "attn_kv_a_mqa"),
+    ("attn_qkv", "attn_gate"),
+    *((f"ffn_gate{ending}", f"ffn_up{ending}") for ending in ("", "_shexp", "_exps")),
+)
+
+
+@dataclass(frozen=True)
+class Linears:
+    """By the names in the checkpoint."""
+
+    kept: frozenset[str]  # all but the layers' plain matrices: ends, routers, towers, MTP and more
+    fused: tuple[tuple[str, ...], ...]
+
+
+def linear_layers(checkpoint: Checkpoint, tensors: Tensors) -> Linears | None:
+    """None for a model that no table describes. Missing or spare tensors are not refused."""
+    try:
+        c = open_model(checkpoint, tensors)
+    except WrongTarget:
+        return None
+    c.mtp_layers, graph = 0, c.table.graph(c)
+    plain: set[str] = set()
+    groups: dict[tuple[str, tuple[str, ...], int], dict[str, None]] = {}
+    for found in found_in(c):
+        row = found.row
+        stem = gguf_name(row, graph.name if graph else "", c.table.prefix).removeprefix(row.block)
+        if not (found.key and _is_plain(row)) or stem in _NARROW:
+            continue
+        group = next((each for each in _FUSED if stem in each), (stem,))
+        for expert, part in enumerate(found.parts):
+            plain.add(part.name)
+            groups.setdefault((row.block, group, expert), {})[part.name] = None
+    fused = tuple(tuple(names) for names in groups.values() if len(names) > 1)
+    return Linears(frozenset(tensors.keys() - plain), fused)
+
+
+def _is_plain(row: Weight) -> bool:
+    is_matrix = len(row.shape) == 2 + row.stacked and row.ending == ".weight"
+    return is_matrix and "blk." in row.block and not (row.f32 or row.transposed or row.bare)
