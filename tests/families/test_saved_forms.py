@@ -15,7 +15,7 @@ from support import build
 from weightmill.formats.gguf.mapping import draft_of
 from weightmill.models.reading.from_mlx import from_mlx
 from weightmill.models.reading.linears import linear_layers
-from weightmill.sources.checkpoints.packings.unpack import plain_weights
+from weightmill.sources.checkpoints.plain import plain_weights
 
 ROWS = all_rows()
 NARROW = {"gpt_neox": {"intermediate_size": 1024}, "granitemoehybrid": {"mamba_n_groups": 1}}

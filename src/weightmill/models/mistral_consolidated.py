@@ -149,4 +149,4 @@ def _paired(name: str, tensor: Tensor, head_dim: int, *, back: bool = False) -> 
     return take(tensor, permutation((tensor.rows // head_dim, *pairs), (0, 2, 1)))
 
 
-FAMILY = Layout("Mistral model in its own layout", config, tensors, VISION)
+FAMILY = Layout("Mistral model in its own layout", config, tensors, with_adapter, VISION)

@@ -127,10 +127,6 @@ class Family:
     mlx: Port | None = None
     view: bool | Callable[["Config"], bool] = False  # whether `DecoderConfig` says all it computes
 
-    @property
-    def architecture(self) -> Graph | None:
-        return self.gguf if self.view and isinstance(self.gguf, Graph) else None
-
     def graph(self, c: "Config") -> Graph | None:
         return self.gguf(c) if callable(self.gguf) else self.gguf
 

@@ -191,11 +191,11 @@ def towers_note(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def as_transformers(checkpoint: Checkpoint, tensors: Tensors) -> tuple[Mapping[str, Any], Tensors]:
-    """The config and tensors of a model in a layout of its makers' own, as transformers has it."""
+def own_layout() -> Layout:
+    """That of a checkpoint for which `is_consolidated` holds."""
     layout = load_family(CONSOLIDATED)
     assert isinstance(layout, Layout)
-    return layout.config(checkpoint), layout.tensors(checkpoint, tensors)
+    return layout
 
 
 def expected_tensors(checkpoint: Checkpoint, task: str | None = None) -> dict[str, Tensor]:

@@ -37,6 +37,7 @@ class Layout:
     title: str
     config: Callable[[Checkpoint], Mapping[str, Any]]  # with the inner model's model_type
     tensors: Callable[[Checkpoint, Tensors], Tensors]
+    with_adapter: Callable[[Checkpoint, Tensors, Checkpoint], dict[str, Tensor]]  # keeps its names
     towers: tuple[str, ...]  # the modules that serve other media
 
 
