@@ -75,8 +75,9 @@ def test_scores_keep_their_order_unless_they_are_nearly_tied():
 
 def test_projector(tmp_path):
     source = seeing_model(tmp_path / "source")
+    require("llama-mtmd-cli")
     document = verified(tmp_path, "mmproj.gguf", source=source, dtype="q8")
-    assert statuses(document) == {"tensors": "passed", "configuration": "passed"}
+    assert statuses(document) == dict.fromkeys(("tensors", "configuration", "picture"), "passed")
     wrong = edited(
         source,
         tmp_path / "wrong",
@@ -84,7 +85,7 @@ def test_projector(tmp_path):
         preprocessor_config=lambda config: config.update(image_std=[0.5, 0.5, 0.25]),
     )
     document = verified(tmp_path, "mmproj.gguf", wrong, source=source)
-    assert failed(document) == {"tensors", "configuration"}
+    assert failed(document) == {"tensors", "configuration", "picture"}
     assert "image_std[2] is 0.25" in document["failure"]
 
 

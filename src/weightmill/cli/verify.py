@@ -44,6 +44,7 @@ SETTINGS = {
 # A figure of each check that says how near the file is to the source.
 HEADLINES = {
     "tensors": "{tensors:,} tensors, relative error {relative_error:.2g}",
+    "widening": "{tensors} packed tensors as in {reference}",
     "configuration": "{fields} fields",
     "vocabulary": "{tokens:,} tokens",
     "token_ids": "{same_ids} of {prompts} prompts as in {reference}",

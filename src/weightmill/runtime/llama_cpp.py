@@ -60,7 +60,9 @@ def tokenize(model: Path, text: str, framed: bool = True) -> list[int]:
     return list(json.loads(_run(TOKENIZE, model, arguments, text.encode()).splitlines()[-1]))
 
 
-def evaluate(model: Path, text: str, threads: int = 1) -> tuple[list[int], Array]:
+def evaluate(
+    model: Path, text: str, threads: int = 1, lora: Path | None = None
+) -> tuple[list[int], Array]:
     """The ids that llama.cpp gives a text, and its logits after each: (len(ids), vocabulary).
 
     The program matches no control token in the text. It forgets to allow for padding in its
@@ -68,6 +70,9 @@ def evaluate(model: Path, text: str, threads: int = 1) -> tuple[list[int], Array
     """
     with _prompted(text, _room(text), threads) as (folder, arguments):
         results = folder / "results.gguf"
+        if lora is not None:  # by a link, since the program splits this argument at commas
+            (folder / "lora").symlink_to(lora.absolute())
+            arguments += ["--lora", str(folder / "lora")]
         _run(EVALUATE, model, [*arguments, "--output", str(results)])
         arrays = {
             info.name: decode_blocks(

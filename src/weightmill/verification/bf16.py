@@ -49,7 +49,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     source = sources.source
     weights = frozenset(name for name in source.companions if name.endswith(".safetensors"))
     shards = cache(partial(read_shards, path, weights))
-    expected = sources.weights(source)
+    expected = sources.float_weights(source)
     native = source.config.get("model_type") == NATIVE
 
     def logits() -> Finding:
@@ -59,12 +59,16 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
         is_rounded = any(held.get(n, each).dtype != each.dtype for n, each in expected.items())
         unrounded = partial(evaluate, expected) if is_rounded else None
         runtime, own = "torch" if native else "transformers", partial(evaluate, None)
-        return check_behaviour(sources, _subject(source), LIMITS["f32"], runtime, own, unrounded)
+        return check_behaviour(
+            sources, _subject(source, expected), LIMITS["f32"], runtime, own, unrounded
+        )
 
     return {
         "checksums": lambda: check_sums(path),
         "indexes": lambda: Finding([*index_faults(path, shards()), *_file_faults(path, sources)]),
-        "tensors": lambda: check_stored(expected, source.tensors, shards(), sources.merging_error),
+        "tensors": lambda: check_stored(
+            expected, sources.unadapted(expected), shards(), sources.merging_error
+        ),
         "logits": logits,
     }
 
@@ -100,7 +104,7 @@ def _unquantised(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: widened(key, value) for key, value in config.items() if key not in DROPPED_KEYS}
 
 
-def _subject(source: Checkpoint) -> Subject:
+def _subject(source: Checkpoint, tensors: Tensors) -> Subject:
     config = text_config(source.config)
     rows = config.get("vocab_size")
     if type(rows) is not int or source.config.get("is_encoder_decoder"):
@@ -110,7 +114,7 @@ def _subject(source: Checkpoint) -> Subject:
     except WeightmillError as error:
         raise NotRun(f"the prompts cannot be tokenised: {error}") from None
     context = next((config[key] for key in CONTEXT_KEYS if config.get(key)), MOST_TOKENS)
-    weights = sum(tensor.size for tensor in source.tensors.values())
+    weights = sum(tensor.size for tensor in tensors.values())
     routed = any("expert" in key and value for key, value in config.items())
     return Subject(Codec(vocabulary).encode, rows, context, weights, routed)
 

@@ -29,12 +29,10 @@ WEIGHTED_ERROR = 256.0
 REFITTED = ("q4_0", "q4_1", "q5_0", "q5_1")
 # Of eight signs, the smaller grid types store seven, and make the number of minuses even.
 FREE_SIGNS = {"iq3_s": 0, "iq2_s": 0, "iq3_xxs": 1, "iq2_xs": 1, "iq2_xxs": 1}
-# ggml enlarges the scales of the grid types on purpose, and MXFP4's are powers of two.
-SLOPES = {
-    **{"iq3_s": (1.0, 1.1), "iq3_xxs": (0.99, 1.1), "mxfp4": (0.7, 1.3)},
-    **{"iq2_s": (0.995, 1.15), "iq2_xs": (1.015, 1.15), "iq2_xxs": (1.015, 1.15)},
-    **{"iq1_s": (1.08, 1.25), "iq1_m": (1.08, 1.25)},
-}
+# ggml enlarges the scales of the grid types on purpose. These are their measured slopes.
+GAINS = {"iq3_s": 1.033, "iq3_xxs": 1.022, "iq2_s": 1.037, "iq2_xs": 1.055, "iq2_xxs": 1.05}
+GAINS |= {"iq1_s": 1.1, "iq1_m": 1.1}
+WIDE_LEEWAY = 0.3  # for a type whose scales are powers of two, or whose encoder we do not know
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def loosened(allowed: Tolerance | Quantised, share: float) -> Tolerance | Quanti
 def _of_blocks(values: Decoded, weighted: bool, fitted: bool) -> Quantised:
     name = values.encoding
     if (kind := ENCODINGS.get(name)) is None:  # one that we do not write
-        return Quantised(values.cols, WEIGHTED_ERROR, FAINT_IN_GROUPS, slopes=(0.7, 1.3))
+        return Quantised(values.cols, WEIGHTED_ERROR, FAINT_IN_GROUPS, leeway=WIDE_LEEWAY)
 
     def scales(rows: range) -> Scales:
         blocks = values.blocks.read(rows, range(values.blocks.cols))
@@ -91,7 +89,8 @@ def _of_blocks(values: Decoded, weighted: bool, fitted: bool) -> Quantised:
         scales=scales if name in OF_BLOCKS else None,
         refits=weighted and name in REFITTED,
         free_signs=FREE_SIGNS.get(name),
-        slopes=SLOPES.get(name, Quantised.slopes),
+        gain=1.0 if fitted else GAINS.get(name, 1.0),
+        leeway=WIDE_LEEWAY if name == "mxfp4" else Quantised.leeway,
         weighted=weighted,
         fitted=fitted,
     )

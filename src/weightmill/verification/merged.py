@@ -46,7 +46,6 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     quantized = sources.quantized
     prefixes, added = added_tensors(sources, settings)
     kept = {name: held for name, held in quantized.tensors.items() if not name.startswith(prefixes)}
-    saved = {**sources.opened["source"].tensors, **kept}
     notes = noted_as_float(quantized, sources.opened["source"], prefixes, added)
     foreign = frozenset(
         name
@@ -69,7 +68,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     return {
         "checksums": lambda: check_sums(path),
         "indexes": indexes,
-        "tensors": lambda: check_stored(kept | added, saved, shards()),
+        "tensors": lambda: check_stored(kept | added, kept | sources.unadapted(added), shards()),
     }
 
 

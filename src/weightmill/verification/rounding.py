@@ -16,6 +16,7 @@ from weightmill.verification.slopes import FEWEST_ROWS, gain_of
 ANCHORS = 1  # the first columns of a fitted tensor, which no error is fed back into
 MOST_FAR = 0.25  # the share of a fitted tensor's values that may be over a step from the source's
 ROW_LEEWAY = 0.25  # by which a row's slope may differ from the tensor's, beyond chance
+EXCESS = 0.02  # of leeway above, where a grid type overshoots the small values
 DOUBTS = 3  # standard errors that the tensor's slope is given
 ROW_DOUBTS = 4  # times what 19 in 20 rows stay within
 BLOCK_SLOPES = (-1, 3)  # one block that a matrix has spoilt must not decide for its row
@@ -34,7 +35,8 @@ class Quantised:
     # The values at its start whose order is checked too. That shows what a coarse scale hides.
     ordered: int = 0
     free_signs: int | None = None  # how many of eight signs a grid type may change
-    slopes: tuple[float, float] = (0.96, 1.04)
+    gain: float = 1.0  # the slope on the source that its encoder gives
+    leeway: float = 0.04  # as a share of that
     weighted: bool = False  # whether an importance matrix may have steered the encoder
     fitted: bool = False  # whether errors were fed back into later columns
     # How far another program's copy of the values may be off, as a share of a block's largest.
@@ -188,11 +190,13 @@ def _slope_faults(
     slope = float(tally.row_slopes.sum(dtype=np.float64)) / blocks if blocks else None
     if (gain := gain_of(true, held, kind.block, 4 * kind.faint)) is None:
         return slope, []
-    least, most = kind.slopes
     # Nearest codes say more than a slope, and a source of few values may all be rounded one way.
-    leeway = DOUBTS * gain.doubt + (gain.scatter if kind.scales and not kind.refits else 0)
-    if gain.value < least - leeway or (slope is not None and slope > most + leeway):
-        return slope, [f"has a slope of {gain.value if slope is None else slope:.3f} on the source"]
+    leeway = kind.leeway + DOUBTS * gain.doubt
+    leeway += gain.scatter if kind.scales and not kind.refits else 0
+    # Rounding errors raise the first of these and lower the second, so each bounds one side.
+    most, least = gain.value / kind.gain, (slope or 0) / kind.gain
+    if most < 1 - leeway or least > 1 + leeway + EXCESS:
+        return slope, [f"has a slope of {most if most < 1 else least:.3f} on the source"]
     return slope, []
 
 

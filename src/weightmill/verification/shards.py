@@ -1,7 +1,7 @@
 """The checks of a target that is itself a checkpoint."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from weightmill.verification.checks import Finding
 from weightmill.verification.folders import differing_keys, files_in, json_faults, read_shard
 from weightmill.verification.source import Rederived
 from weightmill.verification.tensors import check_tensors
-from weightmill.verification.widening import Product
 
 # Keys of a config that say who saved it and where, and an index's notes beside its total size.
 HARMLESS = (
@@ -88,13 +87,11 @@ def licence_faults(folder: Path, sources: Rederived) -> Iterator[str]:
 
 def check_stored(
     expected: Mapping[str, Tensor],
-    saved: Mapping[str, Tensor],
+    exact: Container[str],
     shards: Shards,
     merging_error: float = 0.0,
 ) -> Finding:
-    """Only a tensor that an adapter has changed may be rounded. `saved` are the inputs' own."""
-    unchanged = {name for name, tensor in expected.items() if tensor is saved.get(name)}
-    exact = unchanged | {name for name, tensor in expected.items() if isinstance(tensor, Product)}
+    """`exact` names the tensors that no adapter has changed. Only the others may be rounded."""
     weights = {name: Weight(held, held.dtype.lower()) for name, held in shards.tensors.items()}
     finding = check_tensors(
         expected, weights, exact, lambda *pair: loosened(tolerance(*pair), merging_error)

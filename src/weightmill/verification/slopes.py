@@ -15,7 +15,9 @@ from weightmill.tensors.recipes.tensor import Tensor
 BANDS = 4
 FEWEST_ROWS, WANTED_ROWS = 16, 128
 GAIN_VALUES, CHANGE_VALUES = 1 << 16, 1 << 19
-BEST_COLUMNS = 0.1  # as a share
+GROUP = 32  # the values under one scale, in most types
+# A column's importance goes about as this power of its squared error, in all of ggml's types.
+IMPORTANCE_POWER = -3
 
 
 class Gain(NamedTuple):
@@ -33,28 +35,30 @@ class Change(NamedTuple):
 
 
 def gain_of(true: Tensor, held: Tensor, block: int, faint: float) -> Gain | None:
-    """The slope in the columns that the encoder kept best. None if too few rows have values.
+    """The median slope of the groups, as their encoder saw it. None if too few rows have values.
 
-    An importance matrix lets the other columns shrink by any amount. In these, a scale that was
-    fitted by least squares leaves an error at right angles to the file's values.
+    An importance matrix lets some columns shrink by any amount, so the plain slope says little.
+    But a scale is fitted by least squares, which leaves the error at right angles to the file's
+    values once each column has its importance. That is estimated from how well it was kept.
     """
     source, file = (_sample(each, GAIN_VALUES).reshape(-1, block) for each in (true, held))
     live = (np.abs(source).max(1) > faint) & file.any(1)
     if live.sum() * block < FEWEST_ROWS * true.cols:
         return None
     # Each block counts alike, however large its values are.
-    weights = np.where(live, np.einsum("ij,ij->i", source, source) ** -0.5, 0)[:, None]
-    source, file = ((each * weights).reshape(-1, true.cols) for each in (source, file))
-    pairs = ((source, source), (source, file), (file, file))
-    squares, products, own = (np.einsum("ij,ij->j", *pair) for pair in pairs)
-    kept = np.nan_to_num(products * products / (squares * own))
-    best = np.argsort(-kept, kind="stable")[: max(8, int(BEST_COLUMNS * true.cols))]
-    gains = (own / products)[best[kept[best] > 0]]
+    sizes = np.where(live, np.square(source).mean(1) ** -0.5, 0)[:, None]
+    source, file = ((each * sizes).reshape(-1, true.cols) for each in (source, file))
+    errors = np.square(file - source).mean(0) + np.float32(1e-12)
+    importance = (errors / np.median(errors)).clip(1e-3, 1e3) ** IMPORTANCE_POWER
+    weighted = importance * np.sqrt(1 + np.square(source)) * file
+    shape = (-1, math.gcd(block, GROUP))
+    own, products = ((weighted * each).reshape(shape).sum(1) for each in (file, source))
+    gains = (own / products)[(own > 0) & (products != 0)]
     if not len(gains):
         return Gain(0.0, 0.0, 0.0)
     low, middle, high = np.quantile(gains, (0.25, 0.5, 0.75)).tolist()
-    scatter = math.sqrt(max(0.0, 1 - products.sum() ** 2 / (squares.sum() * own.sum())))
-    return Gain(middle, scatter, (high - low) / math.sqrt(len(gains)))
+    explained = _dot(source, file) ** 2 / (_dot(source, source) * _dot(file, file))
+    return Gain(middle, math.sqrt(max(0, 1 - explained)), (high - low) / math.sqrt(len(gains)))
 
 
 def change_of(true: Tensor, held: Tensor) -> Change | None:

@@ -3,13 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from weightmill.formats.contents import Weight
 from weightmill.models.decoder.model import Decoder
+from weightmill.tensors.recipes.codes import codes_of
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.bounds import Tolerance, tolerance
 from weightmill.verification.checks import Finding
@@ -96,6 +97,10 @@ def layer_of(name: str) -> tuple[str, int] | None:
 def _measure(name: str, true: Tensor, weight: Weight, allowed: Tolerance | Quantised) -> Measured:
     if isinstance(allowed, Quantised):
         found = check_rounding(true, weight.values, allowed)
+        # A file that keeps a packed source's codes lacks the rounding of that source's library.
+        if found.faults and (coded := codes_of(true)):
+            unrounded = check_rounding(replace(coded, dtype="F32"), weight.values, allowed)
+            found = found if unrounded.faults else unrounded
     else:
         error = difference(true, weight.values, allowed.each)
         beyond = f"has {error.beyond_bound} of {error.elements} values beyond the bound of its type"

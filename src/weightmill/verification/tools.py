@@ -21,11 +21,13 @@ class Checks:
     plan: str = "plan"
 
 
+_PACKERS = ("bitsandbytes", "compressed-tensors", "mlx")
 _TORCH = ("torch", "transformers", "peft")
 _TEXT = ("tokenizers", "sentencepiece", *_TORCH)
 _GGUF = ("gguf", "jinja2", *_TEXT)
 _FOLDER = ("safetensors", *_TEXT)
 _LLAMA_CPP = ("llama-tokenize", "llama-results", "llama-embedding", "llama-completion")
+_MTMD = "llama-mtmd-cli"
 _NCNN = Checks("verification.ncnn", _TEXT)
 
 # A file is offered to each in this order, so the formats that say most of themselves come first.
@@ -33,8 +35,8 @@ CHECKS = {
     "model.pap": Checks("verification.pap", (*_TEXT, "jinja2")),
     "adapter.gguf": Checks("verification.gguf.adapter", _GGUF, _LLAMA_CPP),
     "model.gguf": Checks("verification.gguf.model", _GGUF, _LLAMA_CPP),
-    "mmproj.gguf": Checks("verification.gguf.model", _GGUF, _LLAMA_CPP, "projector_plan"),
-    "release": Checks("release.verify", _GGUF, (*_LLAMA_CPP, "ollama")),
+    "mmproj.gguf": Checks("verification.gguf.model", _GGUF, (_MTMD,), "projector_plan"),
+    "release": Checks("release.verify", _GGUF, (*_LLAMA_CPP, _MTMD, "ollama")),
     "mlx": Checks("verification.mlx", (*_FOLDER, "mlx", "mlx-lm")),
     "vllm": Checks("verification.vllm", (*_FOLDER, "compressed-tensors")),
     "model.ncnn.param": _NCNN,
@@ -54,7 +56,7 @@ def available(target: str, settings: Settings) -> dict[str, str | None]:
 
     A change in it makes a cached result stale.
     """
-    found = libraries(target)
+    found = libraries(target) | {name: version(name) for name in _PACKERS}
     found.update({name: _program(name) for name in CHECKS[target].programs})
     if "torch" in found:
         found["memory"] = str(settings.verify_memory or capacity())

@@ -2,25 +2,36 @@
 
 import copy
 import io
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from safetensors import safe_open
+from safetensors.torch import save_file
 
-from weightmill.dtypes import FLOATS, FP8, Array
+from weightmill.dtypes import FLOATS, Array
 from weightmill.formats.inputs import Sources
 from weightmill.models import mistral_consolidated
-from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, has_mxfp4, quantization_holder
+from weightmill.sources.checkpoints.layouts import rearranged
 from weightmill.sources.checkpoints.mtp import text_config
-from weightmill.sources.checkpoints.names import CONFIG, PARAMS, is_vocabulary
+from weightmill.sources.checkpoints.names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    adapter_weights,
+    is_vocabulary,
+)
+from weightmill.sources.checkpoints.packings.fp4 import with_blocks_widened
+from weightmill.sources.checkpoints.plain import unpacked_weights
 from weightmill.sources.lora.config import read_lora_config
 from weightmill.tensors.recipes.tensor import Stored, Tensor
 from weightmill.verification.checks import NotRun
@@ -35,6 +46,7 @@ UNWANTED = {
     *(dash + key for key in IMPLEMENTATIONS for dash in ("", "_")),
 }
 MOST_WEIGHTS_PER_ELEMENT = 2  # as in MXFP4
+PEFT_PREFIX = "base_model.model."
 FP8_TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
@@ -63,41 +75,41 @@ def source_model(sources: Sources, auto: Any = None) -> tuple[str, Any]:
 
     `auto` is one of transformers' Auto classes; by default, the one that generates text.
     """
-    checkpoint, adapter = sources.source, sources.adapter
+    adapter, merged = sources.adapter, sources.source
+    base = sources.opened["source"]  # `merged` may have another vocabulary, or another head
+    config, tensors = _plain(base)
+
+    def load(described: Mapping[str, Any], folder: Path | None) -> tuple[Any, list[str]]:
+        own = _config(described)
+        if adapter is not None and "id2label" in merged.config:
+            own.id2label = {int(key): text for key, text in merged.config["id2label"].items()}
+        kind = auto or _generating(own)
+        empty = _empty(kind, own, sum(tensor.size for tensor in tensors.values()))
+        if folder is None:
+            state = state_dict(with_blocks_widened(tensors))
+            return _load(type(empty), None, empty.config, state_dict=state)
+        options = {"quantization_config": _mxfp4(own, described)} if has_mxfp4(described) else {}
+        return _load(kind, folder, own, **options)
+
     # Where the user named a model's folder, transformers gets that, whatever we made of it.
     named = Path(sources.settings.source)
-    folder = named if named.is_absolute() and (named / CONFIG).exists() else checkpoint.folder
-    # `checkpoint.config` describes the merged model, whose vocabulary or head may be new.
-    saved, tensors = _saved(checkpoint, folder)
-    config = _config(saved)
-    if adapter is not None and "id2label" in checkpoint.config:
-        config.id2label = {int(key): text for key, text in checkpoint.config["id2label"].items()}
-    auto = auto or _generating(config)
-    # transformers would allocate and initialise whatever the config asks for and the files lack.
-    with torch.device("meta"):
-        empty = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
-    held = sum(tensor.size for tensor in checkpoint.tensors.values())
-    if (declared := empty.num_parameters()) > MOST_WEIGHTS_PER_ELEMENT * held:
-        raise NotRun(f"config.json describes {declared:,} weights, and the source has {held:,}")
-
+    folder = named if named.is_absolute() and (named / CONFIG).exists() else base.folder
+    # It cannot be told one file of a folder, and on a CPU it widens nothing as the runtimes do.
+    is_as_saved = tensors == base.tensors and not (named.is_file() or base.left_out)
     name, loaded = "transformers", None
-    # On a CPU it does not widen FP8 as the runtimes do, and it cannot be told one file of a folder.
-    has_fp8 = any(each.dtype in FP8 for each in checkpoint.tensors.values())
-    if not (has_fp8 or named.is_file() or PARAMS in checkpoint.companions):
-        own = copy.deepcopy(config)
-        options = {"quantization_config": _mxfp4(own, saved)} if has_mxfp4(saved) else {}
+    if is_as_saved:
         with suppress(Exception):  # such as weights under names that it does not look for
-            loaded = _load(auto, folder, own, **options)
+            loaded = load(read_json(folder / CONFIG), folder)
     if loaded is None or _lacking(loaded[1], adapter):
         name = "transformers, given the tensors"
         loaded = None  # frees the first attempt
-        loaded = _load(type(empty), None, empty.config, state_dict=state_dict(tensors))
+        loaded = load(config, None)
     model, missing = loaded
     if lacking := _lacking(missing, adapter):
         raise NotRun(f"transformers finds no {lacking[0]} in the source")
     # It has by itself applied an adapter that lies in the model's folder.
     if adapter is not None and not getattr(model, "_hf_peft_config_loaded", False):
-        model = _adapted(model, adapter, checkpoint.config)
+        model = _adapted(model, adapter, merged.config)
     return name if adapter is None else f"{name} with PEFT", model.eval()
 
 
@@ -112,8 +124,7 @@ def folder_model(
     if tensors is None:
         model, missing = _load(_generating(config), folder, config)
     else:
-        with torch.device("meta"):
-            empty = _generating(config).from_config(config, trust_remote_code=False)
+        empty = _empty(_generating(config), config, sum(each.size for each in tensors.values()))
         model, missing = _load(type(empty), None, empty.config, state_dict=state_dict(tensors))
     return model.eval(), missing
 
@@ -182,14 +193,23 @@ def _product(weight: Product) -> torch.Tensor:
     return (codes * scales).view(weight.shape).bfloat16()
 
 
-def _saved(checkpoint: Checkpoint, folder: Path) -> tuple[Mapping[str, Any], Mapping[str, Tensor]]:
-    """The config, and the tensors to give transformers if it cannot find them by itself."""
-    tensors = widened(checkpoint.tensors, quantization_holder(checkpoint))
-    if PARAMS in checkpoint.companions:
-        with redirect_stderr(io.StringIO()):  # the build has given its warnings
-            renamed = mistral_consolidated.tensors(checkpoint, tensors)
-        return mistral_consolidated.config(checkpoint), renamed
-    return read_json(folder / CONFIG) if (folder / CONFIG).exists() else checkpoint.config, tensors
+def _plain(checkpoint: Checkpoint) -> tuple[Mapping[str, Any], Mapping[str, Tensor]]:
+    """The config and the tensors to give transformers, if it cannot load them by itself."""
+    tensors = widened(unpacked_weights(checkpoint), quantization_holder(checkpoint))
+    if not is_consolidated(checkpoint):
+        return checkpoint.config, rearranged(tensors, has_code="auto_map" in checkpoint.config)
+    with redirect_stderr(io.StringIO()):  # the build has given its warnings
+        renamed = mistral_consolidated.tensors(checkpoint, tensors)
+    return mistral_consolidated.config(checkpoint), renamed
+
+
+def _empty(auto: Any, config: Any, held: int) -> Any:
+    """transformers would allocate and initialise whatever a config asks for and the files lack."""
+    with torch.device("meta"):
+        empty = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+    if (declared := empty.num_parameters()) > MOST_WEIGHTS_PER_ELEMENT * held:
+        raise NotRun(f"config.json describes {declared:,} weights, and the source has {held:,}")
+    return empty
 
 
 def _config(saved: Mapping[str, Any]) -> Any:
@@ -263,4 +283,22 @@ def _adapted(model: Any, adapter: Checkpoint, merged_config: Mapping[str, Any]) 
     if rows not in (None, model.config.get_text_config().vocab_size):
         model.resize_token_embeddings(rows, mean_resizing=False)
     # Unmerged, it computes what was trained. PEFT's merge is wrong for the ends of a tied model.
-    return peft.PeftModel.from_pretrained(model, str(adapter.folder)).get_base_model()
+    with _as_peft_saves_it(adapter) as folder:
+        return peft.PeftModel.from_pretrained(model, str(folder)).get_base_model()
+
+
+@contextmanager
+def _as_peft_saves_it(adapter: Checkpoint) -> Iterator[Path]:
+    """Of a trainer's state dict, PEFT would load nothing, and say nothing."""
+    is_plain = all(name.startswith(PEFT_PREFIX) for name in adapter.tensors)
+    if is_plain and adapter_weights(adapter.listing) and not adapter.shadowing:
+        yield adapter.folder
+        return
+    state = {
+        PEFT_PREFIX + name.rpartition(PEFT_PREFIX)[2]: tensor.contiguous()
+        for name, tensor in state_dict(adapter.tensors).items()
+    }
+    with TemporaryDirectory(prefix="weightmill-") as folder:
+        shutil.copy(adapter.companions[ADAPTER_CONFIG], Path(folder, ADAPTER_CONFIG))
+        save_file(state, Path(folder, "adapter_model.safetensors"))
+        yield Path(folder)

@@ -3,6 +3,7 @@
 import io
 import sys
 from contextlib import redirect_stderr
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,7 @@ from weightmill.verification.accepted import with_losses
 from weightmill.verification.checks import Check, Plan, run
 from weightmill.verification.document import document
 from weightmill.verification.folders import SUMS, sha256
+from weightmill.verification.packings import by_library, check_widening
 from weightmill.verification.source import Rederived
 from weightmill.verification.tools import CHECKS, libraries
 
@@ -71,6 +73,8 @@ def _run(target: str, path: Path, sources: Rederived, settings: Settings) -> lis
     for opened in sources.opened.values():
         if opened.hub and opened.remote:  # no build has fetched the weights
             download(opened.hub, list(opened.remote.values()))
+    if sources.packed and (samples := by_library(sources.packed, sources.opened["source"].tensors)):
+        plan = {"widening": partial(check_widening, samples), **plan}
     if sources.foreign and not (path / SUMS).exists():
         plan.pop("checksums", None)
     return [run(name, check) for name, check in plan.items()]

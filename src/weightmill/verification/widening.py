@@ -15,11 +15,13 @@ from weightmill.tensors.recipes.tensor import CHUNK_ELEMENTS, Tensor
 
 Block = tuple[int, int]
 
+MX_BLOCK = (1, 32)  # of scales that are powers of two
 RUNTIME_SCALE = re.compile(
     r"(.*)([._])(?:input_scale|input_scale_ub|input_zero_point|activation_scale|output_scale"
-    r"|qscale_act)"
+    r"|input_global_scale|output_zero_point|qscale_act)"
 )
-CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+CACHE_SCALE = re.compile(r".*\.((k|v|kv|q|prob|prob_output)_scale|[kvq]_zero_point)")
+CACHE_BIASES = (".k_proj.k_bias", ".v_proj.v_bias")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +77,9 @@ def widened(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[st
 
 
 def _serves_runtime(name: str, tensors: Mapping[str, Tensor], scheme: Mapping[str, Any]) -> bool:
-    if name.endswith(CACHE_SCALES):
+    if name.endswith(CACHE_BIASES):
+        return True
+    if CACHE_SCALE.fullmatch(name):
         return tensors[name].size == 1 or bool(scheme.get("kv_cache_scheme"))
     # It belongs to a module or to a stack of experts. Any other such name is a learned vector.
     match = RUNTIME_SCALE.fullmatch(name)
@@ -84,7 +88,7 @@ def _serves_runtime(name: str, tensors: Mapping[str, Tensor], scheme: Mapping[st
 
 def _product(codes: Tensor, scales: Tensor, blocks: list[Block]) -> Product:
     stack, height = codes.shape[:-2], math.prod(codes.shape[-2:-1])
-    for block in blocks:
+    for block in [*blocks, *[MX_BLOCK] * (scales.dtype in ("U8", "F8_E8M0"))]:
         grid = (math.ceil(height / block[0]), math.ceil(codes.cols / block[1]))
         # ModelOpt keeps the axes that ran inside each block.
         if scales.shape in ((*stack, *grid), (*stack, grid[0], 1, grid[1], 1)):

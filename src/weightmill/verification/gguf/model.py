@@ -124,9 +124,13 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
 
 def projector_plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     from weightmill.formats.gguf.projector import projector_model
+    from weightmill.verification.gguf.picture import check_picture
 
     model = projector_model(sources, settings)
-    return _static_checks(model, cache(partial(_read, path)), Declared(), sources, settings)
+    return {
+        **_static_checks(model, cache(partial(_read, path)), Declared(), sources, settings),
+        "picture": partial(check_picture, path, sources, settings),
+    }
 
 
 def _static_checks(
