@@ -181,9 +181,11 @@ def test_swapped_experts(tmp_path, tiny, target):
 
 
 def test_a_mistake_in_a_family_file_shows_in_the_logits(tmp_path, tiny, monkeypatch):
-    family = llama.FAMILY
-    names = {**family.names, "ffn.w1": family.names["ffn.wg"], "ffn.wg": family.names["ffn.w1"]}
-    monkeypatch.setattr(llama, "FAMILY", replace(family, names=names))
+    def layer(c, number):
+        other = {"ffn_gate": "ffn_up", "ffn_up": "ffn_gate"}
+        return [replace(row, name=other.get(row.name, row.name)) for row in llama.layer(c, number)]
+
+    monkeypatch.setattr(llama, "FAMILY", replace(llama.FAMILY, layer=layer))
     assert failed(verified(tmp_path, "model.pap", source=tiny("llama"))) == {"logits"}
 
 

@@ -9,10 +9,11 @@ from family_rows import SIZES, all_rows
 from gguf_files import tensors_of
 from gguf_sources import entries_for, write_matrix
 from models import tiny_model
-from planting import check, checked, edited, failed, seeing_model, statuses, verified
+from planting import check, checked, edited, failed, judge, seeing_model, statuses, verified
 from support import build, require
 
 from weightmill.models.heads import pooling
+from weightmill.verification.document import outcome
 from weightmill.verification.logits import LIMITS, UNLIMITED
 from weightmill.verification.tasks import check_scores
 
@@ -32,7 +33,7 @@ def negating(*endings):
     ("name", "task", "tensor"),
     [
         ("bert", "embeddings", "1.output.LayerNorm.weight"),
-        ("xlm-roberta reranker", "scores", "out_proj.weight"),
+        ("roberta reranker", "scores", "out_proj.weight"),
         ("t5", "generation", "decoder.final_layer_norm.weight"),
     ],
 )
@@ -123,3 +124,15 @@ def test_a_gguf_source_is_its_own_reference(tmp_path, steered):
     wrong = edited(settings["source"], tmp_path / "wrong", negating("model.norm.weight"))
     build(tmp_path, "model.gguf", source=wrong, dtype="f16")
     assert checked(tmp_path, "model.gguf", "logits", source=exact).status == "failed"
+
+
+def test_a_loss_is_never_passed_in_silence(tmp_path, source_of):
+    """llama.cpp gives every token the first type, and the reference does not follow it."""
+    require("llama-embedding")
+    source = source_of("bert reranker")
+    accepted = verified(tmp_path, "model.gguf", source=source, accept="token_types")
+    assert outcome(accepted) == "incomplete (not run: scores); accepted: token_types"
+    assert "departs from the source" in check(accepted, "scores")["reason"]
+    unsaid = judge(tmp_path, "model.gguf", source=source)
+    assert (failed(unsaid), unsaid["accepted"]) == ({"scores"}, {})
+    assert "accept=token_types" in check(unsaid, "losses")["reason"]

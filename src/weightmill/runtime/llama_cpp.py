@@ -26,6 +26,7 @@ _LOG_LINES_SHOWN = 6
 _BETWEEN_TEXTS, _INSIDE_PAIRS = "<#text#>", "<#pair#>"
 _TEMPLATE_TOKENS = 256  # room for a reranker's template around each pair
 _MOST_ATTEMPTS = 5
+_LEAST_BATCH = 256  # under which a current llama-embedding aborts
 # Exact attention, so that what is measured is the file's error and not the runtime's.
 _EXACT = {
     "--device": "none",
@@ -124,7 +125,7 @@ def _pooled(model: Path, texts: Sequence[str], room: int, threads: int) -> Array
         "--embd-normalize": -1,
         "--embd-output-format": "raw",
     }
-    with _prompted(_BETWEEN_TEXTS.join(texts), room, threads) as (_, arguments):
+    with _prompted(_BETWEEN_TEXTS.join(texts), max(room, _LEAST_BATCH), threads) as (_, arguments):
         # The numbers come from a logging thread that the program does not wait for at its exit.
         for _attempt in range(_MOST_ATTEMPTS):
             printed = _run(EMBED, model, [*arguments, *_words(options), "--no-warmup"])

@@ -8,6 +8,7 @@ from typing import Any
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
 from weightmill.formats.bf16.write import DROPPED_KEYS, QUANTISATION_FILES
+from weightmill.models.reading.registry import NATIVE
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
@@ -22,7 +23,7 @@ from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
 from weightmill.verification.folders import check_sums, json_faults
 from weightmill.verification.logits import LIMITS
 from weightmill.verification.prompts import MOST_TOKENS
-from weightmill.verification.reference import NATIVE, summary
+from weightmill.verification.reference import summary
 from weightmill.verification.shards import (
     HARMLESS,
     check_stored,
@@ -53,14 +54,14 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     native = source.config.get("model_type") == NATIVE
 
     def logits() -> Finding:
-        evaluate = partial(_native_logits if native else _logits, path)
+        evaluate = partial(_native_logits if native else folder_logits, path)
         # Widening is exact, and a merged adapter is rounded.
         held = shards().tensors
         is_rounded = any(held.get(n, each).dtype != each.dtype for n, each in expected.items())
         unrounded = partial(evaluate, expected) if is_rounded else None
         runtime, own = "torch" if native else "transformers", partial(evaluate, None)
         return check_behaviour(
-            sources, _subject(source, expected), LIMITS["f32"], runtime, own, unrounded
+            sources, checkpoint_subject(source, expected), LIMITS["f32"], runtime, own, unrounded
         )
 
     return {
@@ -73,7 +74,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     }
 
 
-def _file_faults(path: Path, sources: Rederived) -> Iterator[str]:
+def companion_faults(path: Path, sources: Rederived) -> Iterator[str]:
     source = sources.source
     yield from licence_faults(path, sources)
     copied = {
@@ -85,26 +86,31 @@ def _file_faults(path: Path, sources: Rederived) -> Iterator[str]:
     for name in QUANTISATION_FILES:
         if (path / name).exists():
             yield f"{name} still says that the weights are quantised"
+
+
+def _file_faults(path: Path, sources: Rederived) -> Iterator[str]:
+    source = sources.source
+    yield from companion_faults(path, sources)
     if CONFIG in source.companions:
         if quantization(read_json(path / CONFIG)):
             yield f"{CONFIG} still says that the weights are quantised"
-        yield from json_faults(path / CONFIG, _unquantised(source.config), HARMLESS)
+        yield from json_faults(path / CONFIG, unquantised_config(source.config), HARMLESS)
     if PARAMS in source.companions:
         params = read_json(source.companions[PARAMS])
         kept = {key: value for key, value in params.items() if not key.startswith("quantization")}
         yield from json_faults(path / PARAMS, kept)
 
 
-def _unquantised(config: Mapping[str, Any]) -> dict[str, Any]:
+def unquantised_config(config: Mapping[str, Any]) -> dict[str, Any]:
     def widened(key: str, value: Any) -> Any:
         if isinstance(value, Mapping) and key.endswith("_config"):
-            return _unquantised(value)
+            return unquantised_config(value)
         return "bfloat16" if key.endswith("dtype") and str(value).startswith("float8") else value
 
     return {key: widened(key, value) for key, value in config.items() if key not in DROPPED_KEYS}
 
 
-def _subject(source: Checkpoint, tensors: Tensors) -> Subject:
+def checkpoint_subject(source: Checkpoint, tensors: Tensors) -> Subject:
     config = text_config(source.config)
     rows = config.get("vocab_size")
     if type(rows) is not int or source.config.get("is_encoder_decoder"):
@@ -119,7 +125,9 @@ def _subject(source: Checkpoint, tensors: Tensors) -> Subject:
     return Subject(Codec(vocabulary).encode, rows, context, weights, routed)
 
 
-def _logits(path: Path, tensors: Tensors | None, prompts: Mapping[str, Prompt]) -> list[Array]:
+def folder_logits(
+    path: Path, tensors: Tensors | None, prompts: Mapping[str, Prompt]
+) -> list[Array]:
     from weightmill.verification import torch_models
 
     with torch_models.quietly():

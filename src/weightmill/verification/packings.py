@@ -26,6 +26,8 @@ def by_library(weights: Mapping[str, Coded], saved: Parts) -> dict[str, list[tup
     for name in samples.values():
         weight, module = weights[name], name.removesuffix("weight")
         parts = {own.removeprefix(module): saved[own] for own in saved if own.startswith(module)}
+        if weight.index is not None:  # which compressed-tensors no longer reads
+            continue
         if weight.packing.startswith("bitsandbytes"):
             found.setdefault("bitsandbytes", []).append((weight, parts))
         elif weight.packing.startswith("compressed-tensors") or "weight_packed" in parts:

@@ -9,10 +9,10 @@ from importlib import import_module
 from weightmill.dtypes import Array
 from weightmill.errors import needs_verify_extra
 from weightmill.formats.inputs import Sources
+from weightmill.models.reading.registry import NATIVE
 from weightmill.verification.checks import NotRun
 from weightmill.verification.memory import at_hand
 
-NATIVE = "parlz_gpt_moe"
 LIBRARY_BYTES = 700 << 20  # torch and transformers, imported
 # The float32 model, and the source's own values while transformers converts them.
 BYTES_PER_WEIGHT = 7

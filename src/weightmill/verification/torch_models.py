@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 from weightmill.dtypes import FLOATS, Array
 from weightmill.formats.inputs import Sources
+from weightmill.formats.vllm.config import scheme_in
 from weightmill.models import mistral_consolidated
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
 from weightmill.sources.checkpoints.files import read_json
@@ -120,8 +121,11 @@ def folder_model(
 
     `tensors` take the place of the folder's own.
     """
-    config = _config(read_json(folder / CONFIG))
+    saved = read_json(folder / CONFIG)
+    config = _config(saved)
     if tensors is None:
+        if scheme_in(saved):
+            config.quantization_config = saved["quantization_config"]
         model, missing = _load(_generating(config), folder, config)
     else:
         empty = _empty(_generating(config), config, sum(each.size for each in tensors.values()))
@@ -256,8 +260,10 @@ def _load(kind: Any, folder: Path | None, config: Any, **options: Any) -> tuple[
         **IMPLEMENTATIONS,
         **options,
     )
+    if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
+        compressor.decompress_model(model)  # to BF16, as the first step of running it would
     # MXFP4 experts arrive as BF16, which holds them exactly.
-    return model.float(), sorted(report["missing_keys"])
+    return torch.nn.Module.float(model), sorted(report["missing_keys"])
 
 
 def _lacking(missing: Sequence[str], adapter: Checkpoint | None) -> list[str]:
