@@ -37,7 +37,7 @@ from weightmill.tensors.recipes.factors import (
     rank_of,
     within,
 )
-from weightmill.tensors.recipes.tensor import Stored, Tensor
+from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import transpose
 
 KIND = "adapter"

@@ -43,7 +43,7 @@ def projector_model(sources: Sources, settings: Settings) -> GgufModel:
     fields = dict(file.writer.kv_data[0])
     del fields[Keys.General.ARCHITECTURE]
     tensors = [Placed(**vars(tensor)) for tensor in file.tensors.values()]
-    return GgufModel(file.writer.arch, fields, {}, tensors, kind=KIND)
+    return GgufModel(file.writer.arch, fields, {}, tensors, kind=KIND, newer=file.newer)
 
 
 def has_projector(source: Checkpoint) -> bool:
@@ -64,18 +64,17 @@ def drafted_projector(sources: Sources) -> Draft:
     problems.raise_if_any()
 
     tensors = {name: tensor for name, tensor in weights.items() if _is_in(projector, name)}
-    family = Family(projector.title, None, {}, ignored=("position_ids", "inv_freq"))
+    family = Family(projector.title, ignored=("position_ids", "inv_freq"))
     prefixes = [outer + prefix for prefix in projector.prefixes for outer in ("", "model.")]
-    file = Draft(
-        GGUFWriter(None, "clip"), Weights(family, source, tensors, prefixes), "generate", None
-    )
+    saved = Weights(family, source, tensors, prefixes)
+    file = Draft(GGUFWriter(None, "clip"), saved, newer=projector.newer)
     file.writer.add_vision_projection_dim(read.width)
     _add_normalisation(file, read.images)
     projector.place(file, read)
     problems.raise_if_any()  # The tensors' shapes follow from values that may be stood in for.
     file.saved.account(problems)
     problems.raise_if_any()
-    note_unread(read.vision, projector.harmless)
+    note_unread(read.vision, projector.harmless, source.config)
     if projector.newer:
         warn(f"The projector of a {projector.title} model needs a llama.cpp newer than build 9222.")
     return file

@@ -129,7 +129,11 @@ def _groups(bands: Sequence[Band]) -> list[list[Band]]:
     groups: list[list[Band]] = []
     for band in bands:
         last = groups[-1][-1] if groups else None
-        if last and (last.right, last.scale) == (band.right, band.scale) and last.stop <= band.first:
+        if (
+            last
+            and (last.right, last.scale) == (band.right, band.scale)
+            and last.stop <= band.first
+        ):
             groups[-1].append(band)
         else:
             groups.append([band])

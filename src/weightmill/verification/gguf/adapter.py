@@ -37,7 +37,10 @@ from weightmill.verification.tokens import departure as other_ids
 
 
 def recognise(path: Path, settings: Settings) -> Recognised | None:
-    if not starts_with(path, b"GGUF") or str(read_header(path).fields.get(Keys.General.TYPE)) != KIND:
+    if (
+        not starts_with(path, b"GGUF")
+        or str(read_header(path).fields.get(Keys.General.TYPE)) != KIND
+    ):
         return None
     found = models.recognise(path, settings)
     return found and found._replace(target="adapter.gguf")
