@@ -1,5 +1,7 @@
 """What the files beside a tokenizer say is carried or refused."""
 
+import itertools
+
 import pytest
 from support import VECTORS
 from tokenizer_files import (
@@ -15,6 +17,7 @@ from vocabulary_files import llama_ids, vocabulary_gguf
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.sources.tokenizers.codec import Codec
+from weightmill.sources.tokenizers.merges import as_pairs
 from weightmill.sources.tokenizers.pieces import parse_model, processor
 
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
@@ -100,6 +103,11 @@ def test_bytes_that_transformers_saved_again_as_pieces_are_refused(tmp_path):
 def test_a_source_that_never_stops_gets_no_word_as_its_eos(tmp_path):
     byte_bpe(size=260).save(str(tmp_path / "tokenizer.json"))
     assert [fields_in(tmp_path, rows)["eos_token_id"] for rows in (260, 261)] == [0, 260]
+
+
+def test_more_merges_than_the_limit_are_refused():
+    with pytest.raises(WeightmillError, match="over 700,000 merges"):
+        as_pairs(itertools.repeat(["a", "a"]), {"a": 0})
 
 
 def test_a_vocabulary_over_the_limit_is_refused_unread(tmp_path):

@@ -138,8 +138,8 @@ def _only_factors(
         # Training on text alone leaves the factors of a vision tower as they began.
         if not _is_untrained(adapter, each):
             raise WeightmillError(
-                f"{adapter.label} adapts {each.module}, which the text model of {base.label} lacks. "
-                "Check that this is its base. If it adapts a vision tower, merge it: build "
+                f"{adapter.label} adapts {each.module}, which the text model of {base.label} "
+                "lacks. Check that this is its base. If it adapts a vision tower, merge it: build "
                 "output/model.gguf and output/mmproj.gguf with the same settings."
             )
         idle.update(t for name, t in adapter.tensors.items() if f"{each.module}.lora_" in name)

@@ -128,17 +128,17 @@ def _add_words(writer: GGUFWriter, vocabulary: Vocabulary, *, is_checked: bool) 
     lowers = bool(bert.get("lowercase")) or "Lowercase" in kinds
     strips = bert.get("lowercase") if bert.get("strip_accents") is None else bert["strip_accents"]
     strips = bool(strips) or "StripAccents" in kinds
-    newer = "in build 9222 (newer builds read this from the file)"
     departures = {
-        f"lowers every text {newer}": not lowers,
-        f"strips accents {newer}": not strips,
+        "lowers every text in build 9222": not lowers,
+        "strips accents in build 9222": not strips,
         "sets each Chinese character apart": not bert.get("handle_chinese_chars"),
         "splits words as BERT does": [step["type"] for step in splits] != ["BertPreTokenizer"],
         "has no compatibility normalisation": not kinds.isdisjoint({"NFKC", "NFKD"}),
         "always puts [CLS] before a text and [SEP] after it": not all(framing(definition)),
     }
     if is_checked and any(departures.values()):
-        differs(f"its WordPiece {', and '.join(filter(departures.get, departures))}")
+        newer = "" if lowers and strips else ". Newer builds keep case and accents as the file says"
+        differs(f"its WordPiece {', and '.join(filter(departures.get, departures))}{newer}")
     writer.add_tokenizer_model("bert")
     writer.add_tokenizer_pre("default")
     if not (lowers and strips):

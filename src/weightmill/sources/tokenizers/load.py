@@ -26,7 +26,7 @@ from weightmill.sources.tokenizers.stages import steps
 from weightmill.sources.tokenizers.version_2 import as_version_1, roles_in
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 
-# Twice the largest published vocabulary. A job reads it within its bound on memory.
+# Twice the vocabulary of Gemma. A job reads that many within its bound on memory.
 MOST_ROWS = 1 << 19
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 _MISTRAL_PIECES = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")

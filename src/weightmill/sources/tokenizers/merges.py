@@ -10,12 +10,14 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
+from weightmill.errors import WeightmillError
 from weightmill.sources.checkpoints.files import parse_object
 from weightmill.sources.tokenizers.declarations import read_limited
 
 Merges = tuple[tuple[str, str], ...]
 
 AT_ONCE = 4096
+MOST_MERGES = 700_000  # With more, and the most tokens, a job would pass its bound on memory.
 _GAP = rb"[ \t\r\n]*+"
 _TEXT = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _MERGE = rb"(?:\[%s\]|%s)" % (_GAP.join([b"", _TEXT, b",", _TEXT, b""]), _TEXT)
@@ -60,6 +62,8 @@ def as_pairs(listed: Iterable[Any], own: Mapping[str, int]) -> Merges:
         except (KeyError, ValueError):
             pair = next(pair for pair in pairs if len(pair) != 2 or not own.keys() >= set(pair))
             raise ValueError(f"the merge {pair!r:.80} is not a pair of its tokens") from None
+        if len(merges) > MOST_MERGES:
+            raise WeightmillError(f"The tokenizer has over {MOST_MERGES:,} merges, the limit.")
     return tuple(merges)
 
 

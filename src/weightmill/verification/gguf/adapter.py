@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from gguf import GGUFValue, GGUFValueType, Keys
 
@@ -99,8 +98,6 @@ def _check_logits(path: Path, model: GgufModel, sources: Rederived, settings: Se
     limits = WIDER if values.get(f"{prefix}rope.scaling.yarn_truncate") is False else LIMITS["f16"]
     with ExitStack() as stack:
         base_file = stack.enter_context(unquantised(fields, base))
-        link = Path(stack.enter_context(TemporaryDirectory(prefix="weightmill-")), "adapter.gguf")
-        link.symlink_to(path.absolute())  # llama.cpp would split its own path at any comma.
 
         def evaluate(lora: Path, prompts: Mapping[str, Prompt]) -> Iterator[Array]:
             for name, prompt in prompts.items():
@@ -112,7 +109,7 @@ def _check_logits(path: Path, model: GgufModel, sources: Rederived, settings: Se
         exact = None
         if not {info.encoding for info in read_header(path).tensors} <= {"f32", "f16"}:
             exact = partial(evaluate, stack.enter_context(unquantised(fields_in(path), model)))
-        return check_behaviour(sources, subject, limits, RUNTIME, partial(evaluate, link), exact)
+        return check_behaviour(sources, subject, limits, RUNTIME, partial(evaluate, path), exact)
 
 
 def _fields(model: GgufModel) -> dict[str, GGUFValue]:
