@@ -3,7 +3,6 @@
 import argparse
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,6 +58,8 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "tensors", f"{len(summary['tensors']):,}, with {summary['elements']:,} elements"
     for encoding, sums in summary["encodings"].items():
         yield f"  {encoding}", f"{sums['tensors']:,}, in {human_size(sums['bytes'])}"
+    if "fitted" in summary:
+        yield "fitted", f"{summary['fitted']}, with an expected divergence of {summary['cost']:.3g}"
     if summary.get("tokens"):
         yield "tokens", f"{summary['tokens']:,}"
     for key, title in (("commit", "commit"), ("base", "base"), ("base_error", "no base")):
@@ -78,11 +79,15 @@ def _tensor_rows(tensors: Sequence[Mapping[str, Any]], *, every: bool) -> list[t
         (row["name"] if every else INDEX.sub(r"\1*", row["name"]), row["encoding"], row["shape"])
         for row in tensors
     ]
-    counts, rows = Counter(kinds), {}
+    groups: dict[tuple[Any, ...], list[Mapping[str, Any]]] = {}
     for tensor, kind in zip(tensors, kinds, strict=True):
-        if kind not in rows:
-            pattern, encoding, shape = kind
-            alone = counts[kind] == 1
-            number = "" if alone else f"{counts[kind]:,} tensors"
-            rows[kind] = tensor["name"] if alone else pattern, encoding, str(list(shape)), number
-    return list(rows.values())
+        groups.setdefault(kind, []).append(tensor)
+    has_costs, rows = any("cost" in tensor for tensor in tensors), []
+    for (pattern, encoding, shape), alike in groups.items():
+        name, number = pattern, f"{len(alike):,} tensors"
+        if len(alike) == 1:
+            name, number = alike[0]["name"], ""
+        costs = [tensor["cost"] for tensor in alike if "cost" in tensor]
+        cost = [f"cost {sum(costs):.2e}" if costs else ""] * has_costs
+        rows.append((name, encoding, str(list(shape)), *cost, number))
+    return rows

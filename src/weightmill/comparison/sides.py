@@ -1,12 +1,13 @@
 """Brings two models under the same names, whatever their formats."""
 
 import io
-from collections.abc import Mapping
-from contextlib import redirect_stderr, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from weightmill import losses
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.contents import Contents, Weight
 from weightmill.formats.gguf.mapping import drafted
@@ -92,6 +93,13 @@ def _checkpoints(first: Sources, second: Sources) -> tuple[Side, Side]:
     return a, b
 
 
+@contextmanager
+def _as_it_is() -> Iterator[None]:
+    """Without the warnings and the refusals of losses, which concern a build."""
+    with redirect_stderr(io.StringIO()), losses.accepting(losses.LOSSES):
+        yield
+
+
 def _is_mlx(sources: Sources) -> bool:
     return sources.adapter is None and is_mlx(sources.source.folder)
 
@@ -102,7 +110,7 @@ def _as_mlx(sources: Sources) -> Side:
     if _is_mlx(sources):
         weights = unpacked(checkpoint.tensors, checkpoint.config)
         return Side("mlx", weights, checkpoint.config, files=carried_files(checkpoint))
-    with redirect_stderr(io.StringIO()):  # warnings that concern a build
+    with _as_it_is():
         tensors = {name: each.whole() for name, each in mlx_model(sources).parameters.items()}
     return replace(_of_checkpoint(checkpoint, tensors), files=carried_files(checkpoint))
 
@@ -110,7 +118,7 @@ def _as_mlx(sources: Sources) -> Side:
 def _side(operand: Sources | Contents, other: Sources | Contents) -> Side:
     if isinstance(operand, Contents):
         return Side(operand.format, operand.weights, operand.metadata, operand.tokens)
-    with redirect_stderr(io.StringIO()):  # warnings that concern a build
+    with _as_it_is():
         tensors, tokens = _canonical(operand, other)
     return replace(_of_checkpoint(operand.source, tensors), tokens=tokens)
 

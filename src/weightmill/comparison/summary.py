@@ -6,12 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from weightmill.comparison.operands import open_operand
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Entry
+from weightmill.formats.gguf.fitted import COSTS, TENSORS, TYPE
+from weightmill.formats.gguf.header import damaged, read_header
 from weightmill.formats.inputs import Sources
 from weightmill.formats.mlx.read import entries_of, is_mlx
 from weightmill.formats.offers import possible_targets
+from weightmill.formats.statistics import INDEX, read_statistics
+from weightmill.formats.vllm.config import scheme_in
+from weightmill.formats.vllm.read import entries_of as vllm_entries
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import mtp_prefixes
@@ -19,6 +26,8 @@ from weightmill.sources.lora.config import read_fields
 
 
 def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, Any]:
+    if os.path.isabs(located) and Path(located, INDEX).is_file():
+        return _statistics(Path(located))
     operand = open_operand(located, scratch)
     if not isinstance(operand, Sources):
         summary = {
@@ -27,6 +36,8 @@ def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, A
             "tokens": len(operand.tokens) or None,
             **_tensors(operand.entries),
         }
+        if operand.format == "gguf" and TYPE in operand.metadata:
+            summary |= _fitted(Path(located), summary["tensors"])
     elif operand.adapter is not None:
         summary = {
             **_checkpoint(operand.adapter),
@@ -36,6 +47,9 @@ def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, A
     elif is_mlx(operand.source.folder):
         entries = entries_of(operand.source)
         summary = {**_checkpoint(operand.source), "format": "mlx", **_tensors(entries)}
+    elif scheme := scheme_in(operand.source.config):
+        entries = vllm_entries(operand.source, scheme)
+        summary = {**_checkpoint(operand.source), "format": "vllm", **_tensors(entries)}
     else:
         summary = _checkpoint(operand.source)
     if with_targets and summary["format"] == "pap":
@@ -50,6 +64,27 @@ def summarise(located: str, scratch: Path, *, with_targets: bool) -> dict[str, A
     else:
         summary["size"] = summary["tensor_bytes"]
     return summary
+
+
+def _fitted(path: Path, tensors: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """With the divergence that each tensor's type was expected to add."""
+    fields = read_header(path).fields
+    names, values = fields.get(TENSORS), fields.get(COSTS)
+    is_sound = isinstance(values, np.ndarray) and np.isfinite(values).all()
+    if not (is_sound and isinstance(names, list) and len(names) == np.size(values)):
+        raise damaged(path, f"{COSTS} does not fit {TENSORS}")
+    costs = dict(zip(names, np.asarray(values, float).tolist(), strict=True))
+    rows = [row | {"cost": costs[row["name"]]} if row["name"] in costs else row for row in tensors]
+    return {"fitted": str(fields[TYPE]), "cost": sum(costs.values()), "tensors": rows}
+
+
+def _statistics(folder: Path) -> dict[str, Any]:
+    statistics = read_statistics(folder)
+    index = statistics.index
+    metadata = {"version": index.version, "tokens": index.tokens, "text": index.text}
+    metadata["measured"] = f"{len(index.entries)} of {len(index.shapes)} tensors"
+    size = sum(statistics.checkpoint.shard_sizes.values())
+    return {"format": "calibration", "metadata": metadata, **_tensors(()), "size": size}
 
 
 def _targets(sources: Sources) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """output/calibration: the source's statistics on a text, for fitted files of every size."""
 
+import io
 import json
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from weightmill.formats.statistics import INDEX, VERSION, Index, read_statistics
 from weightmill.gguf_types import is_fitted
 from weightmill.layout import Batch, Folder, whole_file
 from weightmill.measuring import Job, Measurement, Needs, measured
+from weightmill.models.reading.registry import family_of
+from weightmill.models.reading.wrapper import Layout
 from weightmill.settings import Settings
 from weightmill.sources.texts import Chat, model_text
 from weightmill.sources.tokenizers.codec import Codec
@@ -96,7 +100,8 @@ def step(sources: Sources, settings: Settings, text: str) -> Calibrate:
             "Statistics are measured in transformers, on a checkpoint. Build output/calibration "
             "from the checkpoint that this file was made of, and name that folder as calibration."
         )
-    draft, vocabulary = drafted(sources, settings)
+    with redirect_stderr(io.StringIO()):  # The next line gives the same warnings.
+        draft, vocabulary = drafted(sources, settings)
     model = gguf_model(sources, settings)
     if draft.task != "generate" or f"{model.architecture}.decoder_start_token_id" in model.fields:
         raise WrongTarget(
@@ -108,10 +113,14 @@ def step(sources: Sources, settings: Settings, text: str) -> Calibrate:
     digest = open_text(sources, "calibration", text)
     context = model.fields[f"{model.architecture}.context_length"].value
     chunks = _chunks(Path(text), vocabulary, min(CHUNK_TOKENS, context))
+    source = sources.source
+    config, weights, wrapper = source.config, sources.float_weights(source), family_of(source)[2]
+    if isinstance(wrapper, Layout):
+        config, weights = wrapper.config(source), dict(wrapper.tensors(source, weights))
     return Calibrate(
         "statistics",
-        json.dumps(sources.source.config, sort_keys=True),
-        sources.weights(sources.source),
+        json.dumps(config, sort_keys=True),
+        weights,
         tuple(quantisable(model)),
         chunks.tobytes(),
         chunks.shape[1],

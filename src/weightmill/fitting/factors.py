@@ -10,7 +10,7 @@ from weightmill.tensors.recipes.fitted import spans, together
 
 # A file meets other text than the sample. So correlations are trusted less the fewer tokens there
 # are for a column, and no column counts for nothing.
-DOUBT, DOUBT_FOR_A_COLUMN, FLOOR = 0.1, 1.0, 0.1
+DOUBT, DOUBT_FOR_A_COLUMN, FLOOR = 0.3, 1.5, 0.1
 _TOKENS_OF_THE_STACK = 32  # what the other experts count for in an expert's own column sizes
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from weightmill.dtypes import Array
-from weightmill.errors import WeightmillError
 from weightmill.fitting.costs import relative_costs, sampled
 from weightmill.fitting.factors import Factor, column_sizes, curvature, factor
 from weightmill.fitting.matching import Match, Rows
@@ -35,12 +34,6 @@ class Wanted(NamedTuple):
 
 class Layer:
     def __init__(self, weights: Weights, moments: Mapping[Use, Moments], tokens: int) -> None:
-        for use, sums in moments.items():
-            if not all(tensor.isfinite().all() for tensor in sums.named().values()):
-                raise WeightmillError(
-                    "On the calibration text, transformers computes NaN or infinity at "
-                    f"{use.name}. The checkpoint is damaged, or its training diverged."
-                )
         self.arrays: dict[str, torch.Tensor] = {}  # for the layer's file
         self._moments, self._tokens = moments, tokens
         self._factors: dict[object, tuple[str, Factor]] = {}

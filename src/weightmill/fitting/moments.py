@@ -3,7 +3,7 @@
 With x a token's input and g the gradient at its output, an error E in the matrix adds about
 ½ Σ (g E x)² to the divergence. Those sums are kept as one factor for the rows and one for the
 columns, each weighed by the other's size. So a token counts by what it does to the predictions: the
-first of a text has massive activations and a tiny gradient, and does not drown the rest.
+first of a text has massive activations and a small gradient, and counts no more than it matters.
 """
 
 from collections.abc import Mapping
@@ -24,42 +24,39 @@ class Moments:
 
     rows: torch.Tensor  # Σ |x|² g²
     columns: torch.Tensor  # Σ |g|² x²
-    # Σ s x xᵀ / |x|² for each span of columns, with s = |g| |x|. The sum of squares would hang on a
-    # few tokens. Experts that see too few tokens have one in common.
+    # Σ |g|² x xᵀ for each span of columns. Experts that see too few tokens have one in common.
     products: torch.Tensor
-    sizes: torch.Tensor  # Σ s
+    sizes: torch.Tensor  # Σ |g| |x|
     input_errors: torch.Tensor  # Σ |g|² (the error of x)², for each of INPUT_BLOCKS
 
     def add_product(self, matrix: int, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
-        inputs, energies = inputs.float(), gradients.float().square()
-        squares, strengths = inputs.square(), energies.sum(1)
-        self.rows[matrix] += squares.sum(1) @ energies
+        squares, energies = inputs.square(), gradients.square()
+        strengths = energies.sum(1)
+        self.rows[matrix] += _weighed_sum(squares.sum(1), energies)
         self._add_columns(matrix, inputs, squares, strengths)
         for place, length in enumerate(INPUT_BLOCKS):
             if inputs.shape[1] % length == 0:
                 blocks = squares.view(len(inputs), -1, length)
                 noise = blocks.amax(2, keepdim=True) / (12 * _INPUT_STEPS**2)
-                self.input_errors[matrix, place] += strengths @ blocks.minimum(noise).flatten(1)
+                errors = blocks.minimum(noise).flatten(1)
+                self.input_errors[matrix, place] += _weighed_sum(strengths, errors)
 
     def add_lookup(self, ids: torch.Tensor, gradients: torch.Tensor) -> None:
         """Here the gradient runs along the columns, and the token picks the row."""
-        gradients = gradients.float()
         squares = gradients.square()
-        self.rows[0].index_add_(0, ids, squares.sum(1))
+        self.rows[0].index_add_(0, ids, squares.sum(1).float())
         self._add_columns(0, gradients, squares, squares.new_ones(len(ids)))
 
     def _add_columns(
         self, matrix: int, values: torch.Tensor, squares: torch.Tensor, strengths: torch.Tensor
     ) -> None:
-        lengths = squares.sum(1)
-        sizes = strengths.sqrt() * lengths.sqrt()
-        self.columns[matrix] += strengths @ squares
-        self.sizes[matrix] += sizes.sum()
-        weighed = values * torch.where(lengths > 0, sizes / lengths, 0).sqrt()[:, None]
-        for product, span in zip(
-            self.products[matrix % len(self.products)], spans(values.shape[1]), strict=True
-        ):
-            product[: len(span), : len(span)] += _gram(weighed[:, span.start : span.stop])
+        self.columns[matrix] += _weighed_sum(strengths, squares)
+        self.sizes[matrix] += (strengths * squares.sum(1)).float().sqrt().sum()
+        weighed = values * strengths.sqrt()[:, None]
+        products = self.products[matrix % len(self.products)]
+        for product, span in zip(products, spans(values.shape[1]), strict=True):
+            part = weighed[:, span.start : span.stop]
+            product[: len(span), : len(span)] += part.T @ part
 
     def named(self) -> dict[str, torch.Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -78,8 +75,5 @@ def no_moments(shape: torch.Size, is_pooled: bool, device: torch.device) -> Mome
     return Moments(**{name: torch.zeros(size, device=device) for name, size in sizes.items()})
 
 
-def _gram(values: torch.Tensor) -> torch.Tensor:
-    if not values.is_cpu:
-        return values.T @ values
-    array = values.numpy()  # NumPy sees the symmetry, and does half the work.
-    return torch.from_numpy(array.T @ array)
+def _weighed_sum(weights: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return (weights[None] @ rows)[0]

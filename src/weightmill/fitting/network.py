@@ -15,6 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from weightmill.dtypes import FLOATS, NUMPY
 from weightmill.errors import WeightmillError
+from weightmill.models.reading.wrapper import TEXT_PREFIXES
 from weightmill.tensors.recipes.tensor import Tensor
 
 ENDS = -1  # as the number of a layer: all that lies outside the layers
@@ -32,9 +33,9 @@ class Network:
         self.body = self.model.get_decoder()
         lists = [each for each in self.body.modules() if isinstance(each, torch.nn.ModuleList)]
         self.layers = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
-        self._prefix = (
-            next(n for n, each in self.model.named_modules() if each is self.layers) + "."
-        )
+        paths = {module: f"{name}." for name, module in self.model.named_modules()}
+        self._prefix, self._body_prefix = paths[self.layers], paths[self.body]
+        self.missing: set[str] = set()  # from the layers that have been read
         self._empty: Weights = self.model.state_dict(keep_vars=True)
         self._saved = saved
         self._origins = self._find_origins()
@@ -65,6 +66,13 @@ class Network:
         for name, empty in self._empty.items():
             if name not in weights and id(empty) in by_identity:  # a tied head
                 weights[name] = by_identity[id(empty)]
+            elif name not in weights and self._number(name) == number:
+                # A model may declare what it never uses. If it does use it, that must show.
+                value = torch.nan if empty.is_floating_point() else 0
+                filler = torch.full((), value, dtype=empty.dtype, device=self.device)
+                weights[name] = filler.expand(empty.shape)
+                if name.startswith(self._body_prefix):
+                    self.missing.add(name)
         return weights
 
     @contextmanager
@@ -97,6 +105,11 @@ class Network:
         inside = name.removeprefix(self._prefix)
         return ENDS if inside == name else int(inside.partition(".")[0])
 
+    def _in_body(self, key: str) -> str:
+        """Trainers nest a text model under several prefixes."""
+        prefix = next((each for each in TEXT_PREFIXES if key.startswith(each)), None)
+        return key if prefix is None else self._body_prefix + key.removeprefix(prefix)
+
     def _find_origins(self) -> dict[int, dict[str, tuple[Any, list[tuple[str, str]]]]]:
         """For each weight of each layer, what converts it and from which of the saved tensors."""
         transforms = get_model_conversion_mapping(self.model)
@@ -116,6 +129,8 @@ class Network:
             name, pattern = rename_source_key(key, renamings, converters, prefix, self._empty)
             if name not in self._empty:
                 name, pattern = rename_source_key(key, [], [], prefix, self._empty)
+            if name not in self._empty:
+                name, pattern = rename_source_key(self._in_body(key), renamings, converters)
             if name in self._empty and not name.startswith(idle):
                 transform = by_pattern[pattern] if pattern else WeightRenaming(key, name)
                 _, keys = origins[self._number(name)].setdefault(name, (transform, []))
@@ -148,7 +163,9 @@ def _read(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _device(name: str) -> torch.device:
     try:
-        return torch.zeros(1, device=name).cpu().new_zeros(1, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()  # A device such as meta holds no values.
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         raise WeightmillError(f"torch cannot compute on device={name}: {cause:.200}") from None

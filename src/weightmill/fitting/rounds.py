@@ -5,9 +5,8 @@ reads its weights when it is called and drops them, keeps only its input, on dis
 in the backward pass. Its sums lie on disk as well, with the number of rounds that they hold.
 """
 
-import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -19,6 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.utils.checkpoint import checkpoint
 
+from weightmill.errors import WeightmillError
 from weightmill.fitting.moments import Moments, no_moments
 from weightmill.fitting.network import ENDS, Network
 from weightmill.fitting.watching import LOOKUP, Use, Watching
@@ -92,6 +92,8 @@ class _Sums:
 
     def save(self) -> None:
         if self.moments is not None:
+            for moments in self.moments.values():
+                require_finite(moments.columns, self.round.network.missing)
             tensors = {
                 f"{use.name} {use.way} {field}": tensor
                 for use, moments in self.moments.items()
@@ -124,6 +126,7 @@ class Round:
                 output = self._through_body(ids.to(network.device))
             self.advance(ENDS)
             hidden = output.last_hidden_state
+            require_finite(hidden, network.missing)
             gradients = self._through_head(output, watching, ids[:1, :1].to(network.device))
             self.is_returning = True
             hidden.backward(gradients)
@@ -182,6 +185,15 @@ class Round:
         return torch.cat(gradients, 1).view(hidden.shape)
 
 
+def require_finite(values: torch.Tensor, missing: Collection[str] = ()) -> None:
+    if not values.isfinite().all():
+        cause = "The checkpoint is damaged, or its training diverged."
+        raise WeightmillError(
+            "On the calibration text, transformers computes NaN or infinity. "
+            + (f"It finds no {min(missing)} in the source." if missing else cause)
+        )
+
+
 class _Reached(Exception):
     """Ends a forward pass early, with a result."""
 
@@ -205,6 +217,6 @@ def _saving_on_disk(folder: Path) -> Any:
         return path, tensor.device
 
     def read(saved: tuple[Path, torch.device]) -> torch.Tensor:
-        return load_file(os.fspath(saved[0]), str(saved[1]))["values"].clone()
+        return load_file(saved[0], str(saved[1]))["values"].clone()
 
     return torch.autograd.graph.saved_tensors_hooks(write, read)

@@ -23,9 +23,13 @@ def _evenly(first: float, last: float, count: int) -> list[float]:
     return [first + (last - first) * place / (count - 1) for place in range(count)]
 
 
-def _peak_at(*tops: Sequence[float], nearby: float) -> tuple[Trial, ...]:
-    """A group's peak is tried at each of these levels, and then around the best."""
-    around = ((nearby * share, 0, 1) for share in (-1, -0.5, 0.5, 1))
+def _peak_at(*tops: Sequence[float], nearby: float, turns: int = 3) -> tuple[Trial, ...]:
+    """A group's peak is tried at each of these levels, and then ever closer around the best.
+
+    The last turns matter where one column outweighs the rest, as under a massive activation.
+    """
+    moves = (nearby / 5**turn * share for turn in range(turns) for share in (-1, -0.5, 0.5, 1))
+    around = ((move, 0, 1) for move in moves)
     return (*((top, 0, 0) for run in tops for top in run), *around)
 
 
@@ -33,7 +37,7 @@ def _ends_at(high: int, reach: float) -> tuple[Trial, ...]:
     """A group's two ends are tried on and beyond the last levels, and then around the best."""
     beyond = _evenly(reach - 1.2, reach, 4)
     trials: list[Trial] = [(high + up, -down, 0) for up, down in product(beyond, beyond)]
-    for move in (0.2, 0.1):
+    for move in (0.2, 0.07):
         trials += [(up, down, 1) for up, down in product((move, -move), repeat=2)]
         trials += [(move, 0, 1), (-move, 0, 1), (0, move, 1), (0, -move, 1)]
     return tuple(trials)

@@ -149,6 +149,7 @@ def _panels(matrix: Array, feedback: Feedback) -> Iterator[_Panel]:
             if max(values.max(), -values.min()) > LARGEST_HALF / 2:
                 raise Overflow
             factor = feedback.factor.read(range(square, square + count), range(PANEL * PANEL))
+            _check(feedback, _is_finite(factor))
             square += count
             padded = np.pad(weights[own], (0, start + PANEL - own.stop))
             yield _Panel(order[own], _tiled(values), factor, padded, errors[:count])
@@ -219,6 +220,11 @@ def _is_order(order: Array) -> bool:
     runs = (order.reshape(-1, length) // length for length in together(len(order)))
     is_complete = np.array_equal(np.sort(order), np.arange(len(order)))
     return is_complete and all((run == run[:, :1]).all() for run in runs)
+
+
+def _is_finite(factor: Array) -> bool:
+    """By the bits of BF16, which is many times faster."""
+    return bool((factor.view(np.uint16) & 0x7FFF).max() < 0x7F80)
 
 
 def _check(feedback: Feedback, *conditions: bool) -> None:
