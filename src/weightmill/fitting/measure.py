@@ -88,6 +88,6 @@ def _finish(
     layer = Layer(network.read(number), read_sums(folder, number, network.device), tokens)
     entries = {each.tensor.name: entry for each in wanted if (entry := layer.entry(each))}
     if entries:
-        with replacing(output / file_of(number), folder) as path:
+        with replacing(output / file_of(number)) as path:
             save_file(layer.arrays, path)
     return entries
