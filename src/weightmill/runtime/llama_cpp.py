@@ -26,7 +26,7 @@ _LOG_LINES_SHOWN = 6
 _BETWEEN_TEXTS, _INSIDE_PAIRS = "<#text#>", "<#pair#>"
 _TEMPLATE_TOKENS = 256  # room for a reranker's template around each pair
 _MOST_ATTEMPTS = 5
-_LEAST_BATCH = 256  # under which a current llama-embedding aborts
+_BATCH_STEP = 256  # a current llama-embedding aborts unless its batch is a multiple of this
 # Exact attention, so that what is measured is the file's error and not the runtime's.
 _EXACT = {
     "--device": "none",
@@ -93,7 +93,7 @@ def embed(model: Path, texts: Sequence[str], threads: int = 1) -> Array:
 def rank(model: Path, pairs: Sequence[tuple[str, str]], threads: int = 1) -> Array:
     """A reranker's scores for each query and document: (len(pairs), labels).
 
-    They are logits, except that Qwen3's are the probabilities of "yes" and "no".
+    They are logits, except that a language model's are the probabilities of "yes" and "no".
     """
     texts = [_INSIDE_PAIRS.join(pair) for pair in pairs]
     return _pooled(model, texts, max(map(_room, texts)) + _TEMPLATE_TOKENS, threads)
@@ -125,7 +125,8 @@ def _pooled(model: Path, texts: Sequence[str], room: int, threads: int) -> Array
         "--embd-normalize": -1,
         "--embd-output-format": "raw",
     }
-    with _prompted(_BETWEEN_TEXTS.join(texts), max(room, _LEAST_BATCH), threads) as (_, arguments):
+    room += -room % _BATCH_STEP
+    with _prompted(_BETWEEN_TEXTS.join(texts), room, threads) as (_, arguments):
         # The numbers come from a logging thread that the program does not wait for at its exit.
         for _attempt in range(_MOST_ATTEMPTS):
             printed = _run(EMBED, model, [*arguments, *_words(options), "--no-warmup"])

@@ -55,7 +55,7 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
     if not is_mlx(path):
         return None
     scheme = scheme_of(read_json(path / CONFIG), "")
-    if scheme.get("mode") == "mxfp4":  # gpt-oss lists every other module
+    if scheme.get("mode") == "mxfp4":  # such a config lists every other module
         scheme = scheme_of({"quantization": scheme}, "model.embed_tokens")
     bits, group_size = scheme.get("bits"), scheme.get("group_size")
     if scheme.get("mode", "affine") != "affine" or bits not in BITS:

@@ -1,6 +1,7 @@
 """What the source computes, and whether this machine can find out."""
 
 import gc
+import logging
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ BYTES_PER_WEIGHT = 7
 
 
 def require_torch(purpose: str) -> None:
+    # PEFT imports it, and it then complains of fast kernels that nothing here uses.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
         import_module("torch")
         import_module("transformers")

@@ -1,11 +1,10 @@
 """Has transformers load the source, in float32, and by itself wherever it can."""
 
 import copy
-import io
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,11 +18,10 @@ from safetensors.torch import save_file
 from weightmill.dtypes import FLOATS, Array
 from weightmill.formats.inputs import Sources
 from weightmill.formats.vllm.config import scheme_in
-from weightmill.models import mistral_consolidated
+from weightmill.models.reading.registry import own_layout
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
 from weightmill.sources.checkpoints.files import read_json
-from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, has_mxfp4, quantization_holder
-from weightmill.sources.checkpoints.layouts import rearranged
+from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, has_mxfp4
 from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.checkpoints.names import (
     ADAPTER_CONFIG,
@@ -32,12 +30,11 @@ from weightmill.sources.checkpoints.names import (
     is_vocabulary,
 )
 from weightmill.sources.checkpoints.packings.fp4 import with_blocks_widened
-from weightmill.sources.checkpoints.plain import unpacked_weights
 from weightmill.sources.lora.config import read_lora_config
 from weightmill.tensors.recipes.tensor import Stored, Tensor
 from weightmill.verification.checks import NotRun
 from weightmill.verification.prompts import MOST_TOKENS
-from weightmill.verification.widening import Product, widened
+from weightmill.verification.widening import Product
 
 # A config may name a kernel on the hub as its attention or its experts, which is code to run.
 IMPLEMENTATIONS = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -78,7 +75,7 @@ def source_model(sources: Sources, auto: Any = None) -> tuple[str, Any]:
     """
     adapter, merged = sources.adapter, sources.source
     base = sources.opened["source"]  # `merged` may have another vocabulary, or another head
-    config, tensors = _plain(base)
+    config, tensors = _plain(sources, base)
 
     def load(described: Mapping[str, Any], folder: Path | None) -> tuple[Any, list[str]]:
         own = _config(described)
@@ -197,14 +194,14 @@ def _product(weight: Product) -> torch.Tensor:
     return (codes * scales).view(weight.shape).bfloat16()
 
 
-def _plain(checkpoint: Checkpoint) -> tuple[Mapping[str, Any], Mapping[str, Tensor]]:
+def _plain(sources: Sources, base: Checkpoint) -> tuple[Mapping[str, Any], Mapping[str, Tensor]]:
     """The config and the tensors to give transformers, if it cannot load them by itself."""
-    tensors = widened(unpacked_weights(checkpoint), quantization_holder(checkpoint))
-    if not is_consolidated(checkpoint):
-        return checkpoint.config, rearranged(tensors, has_code="auto_map" in checkpoint.config)
-    with redirect_stderr(io.StringIO()):  # the build has given its warnings
-        renamed = mistral_consolidated.tensors(checkpoint, tensors)
-    return mistral_consolidated.config(checkpoint), renamed
+    unadapted = copy.copy(sources)
+    unadapted.adapter = None  # which is left to PEFT
+    tensors = unadapted.weights(base)
+    if is_consolidated(base):
+        return own_layout().config(base), own_layout().tensors(base, tensors)
+    return base.config, tensors
 
 
 def _empty(auto: Any, config: Any, held: int) -> Any:
@@ -239,7 +236,10 @@ def _mxfp4(config: Any, saved: Mapping[str, Any]) -> Any:
 
 
 def _generating(config: Any) -> Any:
-    if config.model_type == "whisper":
+    if (
+        type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+        and config.is_encoder_decoder
+    ):
         return transformers.AutoModelForSpeechSeq2Seq
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
         return transformers.AutoModelForImageTextToText

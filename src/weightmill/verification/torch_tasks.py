@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from weightmill.dtypes import Array
 from weightmill.formats.inputs import Sources
+from weightmill.models.heads.ranking import relevant
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.modules import modules_of
@@ -29,15 +30,20 @@ def embeddings(sources: Sources, texts: Sequence[Sequence[int]], pooling: str) -
     name, model = source_model(sources, transformers.AutoModel)
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     states = (encoder(torch.tensor([ids])).last_hidden_state[0] for ids in texts)
-    return name, np.array([pool(each).numpy() for each in states])
+    vectors = torch.stack([pool(each) for each in states])
+    for module in modules_of(sources.source):
+        if module.kind == "Dense":
+            vectors = _dense(sources.source, module.folder, vectors)
+    return name, vectors.numpy()
 
 
 def scores(
-    sources: Sources, pairs: Sequence[tuple[str, str]], template: str | None
+    sources: Sources, pairs: Sequence[tuple[str, str]], template: str | None, *, is_causal: bool
 ) -> tuple[str, Array]:
-    """[documents, labels]: a classifier's logits.
+    """[documents, labels], in the form that llama.cpp ranks by.
 
-    Those of a language model with a `template` are probabilities, with that of "yes" first.
+    An encoder's are logits, and of two labels the log-odds of the relevant one. A language
+    model's are probabilities, with that of "yes" first.
     """
     tokenizer, config = tokenizer_of(sources.source), sources.source.config
     if template is None:
@@ -54,12 +60,12 @@ def scores(
     if getattr(model.config, "type_vocab_size", 0) < 2:  # whatever its tokenizer gives
         texts = [{"input_ids": text["input_ids"]} for text in texts]
     logits = torch.cat([model(**text).logits for text in texts])
-    if template is not None:
-        # One logit is that of "yes" over "no", and of two labels the second means relevant.
-        if logits.shape[1] == 1:
-            logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        logits = (logits.flip(1) if logits.shape[1] == 2 else logits).softmax(-1)
-    return name, logits.numpy()
+    if logits.shape[1] == 2:
+        first = relevant([str(model.config.id2label[number]) for number in (0, 1)])
+        logits = logits[:, [first]] - logits[:, [1 - first]]
+    if is_causal and logits.shape[1] == 1:
+        logits = torch.cat([logits, torch.zeros_like(logits)], 1)
+    return name, (logits.softmax(-1) if is_causal else logits).numpy()
 
 
 def decoder_logits(
@@ -76,6 +82,21 @@ def decoder_logits(
     return name, [run.logits[0].numpy() for run in runs]
 
 
+def _dense(checkpoint: Checkpoint, folder: str, vectors: torch.Tensor) -> torch.Tensor:
+    config = read_json(checkpoint.companions[f"{folder}/config.json"])
+    activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
+    if activation != "Identity" or config.get("use_residual"):
+        raise NotRun(f"the reference runs only linear Dense modules, and {folder} is none")
+    if (path := checkpoint.folder / folder / "model.safetensors").exists():
+        state = load_file(path)
+    else:
+        state = torch.load(
+            checkpoint.folder / folder / "pytorch_model.bin", "cpu", weights_only=True
+        )
+    weight, bias = state["linear.weight"].float(), state.get("linear.bias", torch.zeros(1))
+    return vectors @ weight.T + bias.float()
+
+
 def _answers(checkpoint: Checkpoint) -> list[int]:
     """The ids of "yes" and "no", if sentence-transformers' files give them."""
     folders = [module.folder for module in modules_of(checkpoint) if module.kind == "LogitScore"]
@@ -88,7 +109,7 @@ def _pooling(checkpoint: Checkpoint) -> str | None:
     for module in modules_of(checkpoint):
         if module.kind == "Pooling":
             modes += _modes(read_json(checkpoint.companions[f"{module.folder}/config.json"]))
-        elif module.kind not in ("Transformer", "Normalize"):
+        elif module.kind not in ("Transformer", "Dense", "Normalize"):
             raise NotRun(f"the reference does not run sentence-transformers' {module.kind} module")
     if len(modes) > 1 or not POOLINGS.keys() >= set(modes):
         raise NotRun(f"the reference does not pool by {' and '.join(modes)}")

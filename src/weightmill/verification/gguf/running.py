@@ -134,10 +134,11 @@ def _scores(trial: Trial) -> Finding:
     require_program(llama_cpp.EMBED, PACKAGE)
     pairs = [(QUERY, document) for document in DOCUMENTS.values()]
     template = trial.fields.get(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"))
+    is_causal = _field(trial.fields, Keys.Attention.CAUSAL) is not False
     reference, expected = _reference(
         trial,
         lambda path: llama_cpp.rank(path, pairs),
-        lambda torch_tasks: torch_tasks.scores(trial.sources, pairs, template),
+        lambda torch_tasks: torch_tasks.scores(trial.sources, pairs, template, is_causal=is_causal),
     )
     found = llama_cpp.rank(trial.path, pairs)
     return _by(reference, tasks.check_scores(list(DOCUMENTS), expected, found, trial.limits))
