@@ -174,6 +174,20 @@ def causal(c: Config) -> bool:
     return c.fields.flag("is_causal", True) and not looks_ahead
 
 
+GRAPH = Graph("gemma4", fields, activations=("gelu_tanh",), limits=limits)
+PORT = Port(
+    experts="experts.switch_glu",
+    eight_bits=r"router\.proj$",
+    activations=GELU,
+    biases=(False,),
+    has_windows=True,
+    limits=limits,
+    rope_keys="own",
+    config=mlx_config,
+    assumes={"final_logit_softcapping": 30.0, "global_head_dim": 512},
+    needs={"use_double_wide_mlp": False},
+    unread=("query_pre_attn_scalar", "attn_logit_softcapping"),
+)
 FAMILY = llama.BASE.but(
     "Gemma 4",
     defaults={
@@ -216,18 +230,6 @@ FAMILY = llama.BASE.but(
     },
     tensors=tensors,
     layer=layer,
-    gguf=Graph("gemma4", fields, activations=("gelu_tanh",), limits=limits),
-    mlx=Port(
-        experts="experts.switch_glu",
-        eight_bits=r"router\.proj$",
-        activations=GELU,
-        biases=(False,),
-        has_windows=True,
-        limits=limits,
-        rope_keys="own",
-        config=mlx_config,
-        assumes={"final_logit_softcapping": 30.0, "global_head_dim": 512},
-        needs={"use_double_wide_mlp": False},
-        unread=("query_pre_attn_scalar", "attn_logit_softcapping"),
-    ),
+    gguf=GRAPH,
+    mlx=PORT,
 )

@@ -16,6 +16,7 @@ def mlx_config(c: Config) -> Values:
     return {"layer_types": layer_types([0] * c.n_layer)} if is_listed else {}
 
 
+PORT = replace(llama.PORT, config=mlx_config)
 FAMILY = llama.BASE.but(
     "Mistral",
     defaults={
@@ -27,6 +28,6 @@ FAMILY = llama.BASE.but(
     # transformers loads a Mistral config that lists layer_types as Ministral, which honours them.
     config={"sliding_windows": lambda c: windows(c, lambda _: True)},
     gguf=llama.GRAPH,
-    mlx=replace(llama.PORT, config=mlx_config),
+    mlx=PORT,
     view=True,
 )

@@ -7,5 +7,5 @@ FAMILY = Nested(
     "mistral",
     towers=("vision_tower", "multi_modal_projector"),
     tied=True,
-    mlx=("mistral", "llama", "ministral3"),
+    mlx=("mistral", "llama", "ministral", "ministral3"),
 )

@@ -5,6 +5,8 @@ from weightmill.models.parts.attention import QKV_BIASES, window, windows
 from weightmill.models.reading.config import size
 from weightmill.models.reading.family import Graph, Port
 
+GRAPH = Graph("qwen2", biases=True, any_head_size=False)
+PORT = Port(any_head_size=False, assumes={"rope_theta": 1e6}, unread=("sliding_window",))
 FAMILY = llama.BASE.but(
     "Qwen2",
     defaults={
@@ -21,7 +23,7 @@ FAMILY = llama.BASE.but(
         "max_window_layers": size("max_window_layers", least=0),
         "sliding_windows": lambda c: windows(c, lambda n: n >= c.max_window_layers, c.window),
     },
-    gguf=Graph("qwen2", biases=True, any_head_size=False),
-    mlx=Port(any_head_size=False, assumes={"rope_theta": 1e6}, unread=("sliding_window",)),
+    gguf=GRAPH,
+    mlx=PORT,
     view=True,
 )

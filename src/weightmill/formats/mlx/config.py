@@ -62,7 +62,7 @@ def mlx_config(
     stated = {k: v for k, v in c.table.defaults.items() if k not in (*UNSTATED, *RESOLVED, *text)}
     facts = stated | dict(_resolved(c, port, text))
     facts = {key: value for key, value in facts.items() if key not in port.unread}
-    facts["model_type"] = c.family if nested else port.model_type or c.family
+    facts["model_type"] = c.family if nested else port.model_type or port.known_as or c.family
     facts |= port.config(c)
     text |= {k: v for k, v in facts.items() if text.get(k, port.assumes.get(k)) != v}
     text |= {key: value for key, value in port.needs.items() if text.get(key) is None}

@@ -103,7 +103,7 @@ def read_rope(
         return _SCALED[kind](rope, scaling, max_seq_len)
     elif kind == "dynamic":  # It acts only beyond the declared context.
         scaling.known("factor", "original_max_position_embeddings")
-    elif kind != "default":
+    elif kind not in ("default", "mrope"):  # The second is the first with mrope_section.
         fields.unsupported(
             f"{key} asks for {shown(kind)} rotary scaling. The supported kinds are linear, "
             f"dynamic, llama3, yarn and longrope. Remove {key} to convert the model for its "

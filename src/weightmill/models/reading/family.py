@@ -42,6 +42,7 @@ class Graph:
     # float32, and None is left out. The default is `gguf.fields.decoder`.
     fields: Callable[["Config"], Values] | None = None
     newer: bool = False  # whether build 9222 lacks it
+    both_ways: "Graph | None" = None  # the one for a model that is not causal, if another
     adjacent_pairs: bool = False  # its rotary pairs are (2i, 2i + 1), so Q and K are permuted
     fused: tuple[str, ...] = ()  # QKV and GATE_UP, if a family with the decoder view has them
     rope: Callable[["Config"], Rope] | None = None  # what it is told, if not the model's
@@ -76,6 +77,7 @@ class Port:
     eight_bits: str = NEVER  # modules that have 8 bits in groups of 64, whatever is asked for
     uncast: str = NEVER  # tensors that keep their type, whatever config.json says
     model_type: str | None = None  # if it has a class only for the multimodal model
+    known_as: str | None = None  # its model_type for this one, where that is not nested
 
     # What it can compute. Anything else is refused.
     activations: tuple[str, ...] = ("silu",)
@@ -128,7 +130,8 @@ class Family:
     view: bool | Callable[["Config"], bool] = False  # whether `DecoderConfig` says all it computes
 
     def graph(self, c: "Config") -> Graph | None:
-        return self.gguf(c) if callable(self.gguf) else self.gguf
+        graph = self.gguf(c) if callable(self.gguf) else self.gguf
+        return graph.both_ways if graph and graph.both_ways and not c.causal else graph
 
     def but(self, title: str, **changes: Any) -> "Family":
         """A relative, whose keys add to these. It reaches only the runtimes that it names."""

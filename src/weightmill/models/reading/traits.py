@@ -12,9 +12,10 @@ from weightmill.sources.lora.ends import Traits
 _OTHERS = {
     "whisper": Traits(embedding="decoder.embed_tokens", head="proj_out", tied=True),
     "openai-gpt": Traits(in_out="linears"),
+    "llama4": Traits(in_out="experts"),
+    "llama4_text": Traits(in_out="experts"),
     "imagegpt": Traits(in_out="linears"),
 }
-_EXPERTS_IN_OUT = ("llama4", "llama4_text", "qwen3_vl_moe")
 
 
 def traits_of(config: Mapping[str, Any]) -> Traits:
@@ -25,15 +26,14 @@ def traits_of(config: Mapping[str, Any]) -> Traits:
         text = config.get("text_config")
         inner = text.get("model_type") if isinstance(text, Mapping) else None
         table = _table(str(inner or outer.text_type))
-    experts = "experts" if kind in _EXPERTS_IN_OUT else None
     if not isinstance(table, Family):
-        return _OTHERS.get(kind, Traits(in_out=experts))
+        return _OTHERS.get(kind, Traits())
     return Traits(
         embedding=table.embedding,
         head=next(iter(table.head), None),
         copies=table.copies,
         tied=outer.tied if isinstance(outer, Nested) else table.defaults.get(TIE, False),
-        in_out=table.in_out or experts,
+        in_out=table.in_out,
     )
 
 

@@ -64,11 +64,13 @@ class Nested:
         # The head belongs to the outer model, so the outer config has the first word on it.
         # Mistral Small 3.1 says nothing, and has a head of its own although the default is tied.
         has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
-        tie = outer.get(TIE, text.get(TIE) or (self.tied and not has_head))
+        tie = outer.get(TIE, self.tied and not has_head) or (text.get(TIE) and not has_head)
         vision = outer["vision_config"] if isinstance(outer.get("vision_config"), dict) else {}
         lifted = {key: vision[key] for key in self.lifted if key in vision}
         causal = {"is_causal": outer["is_causal"]} if "is_causal" in outer else {}
-        return {"model_type": self.text_type, **causal, **text, **lifted, TIE: tie}
+        kind = text.get("model_type", outer["model_type"])  # Some repeat the outer one.
+        kind = self.text_type if kind == outer["model_type"] else kind
+        return {**causal, **text, **lifted, "model_type": kind, TIE: tie or False}
 
     def tensors(self, checkpoint: Checkpoint, found: Tensors) -> Tensors:
         return found
