@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 from encoder_models import add_modules, change_json
-from safetensors.numpy import save_file
+from models import END
+from safetensors.numpy import load_file, save_file
 
 from family_rows import SIZES, Row, dense, encoders, saved_model
 from weightmill.runtime import llama_cpp
@@ -34,6 +35,16 @@ def as_published(row, folder):
     return folder
 
 
+def experts_in_out(row, folder):
+    """As Qwen3-VL-MoE is published."""
+    shard = encoders.multimodal(row, folder) / "model.safetensors"
+    tensors = load_file(shard)
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = np.ascontiguousarray(tensors[name].swapaxes(1, 2))
+    save_file(tensors, shard, {"format": "pt"})
+    return folder
+
+
 def with_dense_modules(row, folder):
     plain = {"bias": False, "activation_function": "torch.nn.modules.linear.Identity"}
     pooling = {"embedding_dimension": 256, "pooling_mode": "mean"}
@@ -50,6 +61,7 @@ def with_dense_modules(row, folder):
         save_file({"linear.weight": weight}, module / "model.safetensors")
         listed.append({"idx": number, "name": str(number), "path": module.name, "type": kind})
     (folder / "modules.json").write_text(json.dumps(listed))
+    change_json(folder / "tokenizer_config.json", pad_token=END)
     return folder
 
 
@@ -60,9 +72,13 @@ def sentence_vectors(row, source, path, **changes):
     return llama_cpp.embed(path, encoders.TEXTS), model.encode(encoders.TEXTS, batch_size=1)
 
 
+# llama.cpp's graph for it reads no epsilon, and computes with 0.
 qwen2_5_vl = encoders.nested(
     "qwen2_5_vl",
-    {"text_config": {**SIZES, "rope_parameters": SECTIONS}, "vision_config": QWEN2_TOWER},
+    {
+        "text_config": {**SIZES, "rope_parameters": SECTIONS, "rms_norm_eps": 1e-9},
+        "vision_config": QWEN2_TOWER,
+    },
     mlx="converted",
 )
 qwen3_vl_moe = {**encoders.QWEN3, **EXPERTS, "rope_parameters": {**SECTIONS, "rope_theta": 5e6}}
@@ -111,7 +127,18 @@ ROWS = {
             "target_modules": ["q_proj"],
             "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
         },
+        make=experts_in_out,
         mlx="converted",
+    ),
+    "qwen3_vl_moe as transformers 5 saves it": encoders.nested(
+        "qwen3_vl_moe",
+        {
+            "text_config": qwen3_vl_moe,
+            "vision_config": encoders.QWEN_TOWER,
+            "tie_word_embeddings": True,
+        },
+        variant=True,
+        mlx="run",
     ),
     "qwen3_vl_moe_text": Row("qwen3_vl_moe_text", qwen3_vl_moe, **alone),
     "embeddinggemma": Row(

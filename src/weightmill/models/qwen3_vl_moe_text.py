@@ -29,6 +29,7 @@ FAMILY = qwen3_vl_text.FAMILY.but(
         "head_dim": None,
         "decoder_sparse_step": 1,
         "moe_intermediate_size": 1408,
+        "tie_word_embeddings": True,
         "num_experts": 60,
         "num_experts_per_tok": 4,
     },
