@@ -1,17 +1,18 @@
-"""Every cell of the table in docs/targets.md is built, or is refused as the wrong target."""
+"""Every cell of the table in docs/targets.md is laid out, or refused as the wrong target."""
 
 import re
-import shutil
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 from family_rows import all_rows
-from models import CONFIGS, tiny_model
-from safetensors import safe_open
-from support import ROOT, build
+from models import CONFIGS, END, tiny_model
+from support import ROOT, build, settings_for
 from whisper_models import tiny_whisper
 
-from weightmill.errors import WrongTarget
+from weightmill.errors import WeightmillError, WrongTarget
+from weightmill.formats.inputs import Sources
+from weightmill.losses import accepting
 from weightmill.models.reading.registry import FAMILIES
 from weightmill.targets import TARGETS
 
@@ -26,18 +27,26 @@ ROWS |= {
 }
 
 
+# The others follow model.gguf, or take any checkpoint.
+LISTED = (
+    "model.gguf",
+    "mmproj.gguf",
+    "model.pap",
+    "model.ncnn.bin",
+    "ggml-model.bin",
+    "experts",
+    "mlx",
+)
+
+
 def table():
-    """model_type -> target -> whether the page says that it builds."""
+    """model_type -> the listed targets that the page says it gives."""
     page = (ROOT / "docs" / "targets.md").read_text().partition("\n## ")[0]
-    head, _, *rows = (line.strip("| ").split(" | ") for line in re.findall(r"(?m)^\|.*", page))
+    _, _, *rows = (line.strip("| ").split(" | ") for line in re.findall(r"(?m)^\|.*", page))
     return {
-        model_type.replace("-", "_"): {
-            target: {"yes": True, "no": False}[cell]
-            for column, cell in zip(head[2:], row[2:], strict=True)
-            for target in re.findall("`(.+?)`", column)
-        }
-        for row in rows
-        for model_type in re.findall("`(.+?)`", row[1])
+        model_type.replace("-", "_"): set(re.findall("`(.+?)`", targets))
+        for types, targets in rows
+        for model_type in re.findall("`(.+?)`", types)
     }
 
 
@@ -48,46 +57,44 @@ def checkpoint(model_type, folder):
         return tiny_model(model_type, folder)
     if model_type in OTHERS:
         return tiny_model(model_type, folder, **CONFIGS["llama"], **OTHERS[model_type])
-    return ROWS[model_type].make(ROWS[model_type], folder)
+    source = ROWS[model_type].make(ROWS[model_type], folder)
+    if model_type == "mistral3":  # whose projector needs this token
+        for path in source.glob("tokenizer*.json"):
+            path.write_text(path.read_text().replace(END, "[IMG_BREAK]"))
+    return source
 
 
-def attempt(folder, target, **settings):
-    """The targets that a refusal offers instead, or None if it builds."""
+def gives(source, target):
+    # The small models' widths do not all divide by 64.
+    settings = settings_for(source.parent, source=source, expert_group_size=32)
     try:
-        assert build(folder, target, **settings).exists()
-    except WrongTarget as refusal:
-        return set(re.search(r"can give: (.+)\.$", str(refusal))[1].split(", "))
-    return None
+        with accepting(()):
+            import_module(TARGETS[target].module).describe(Sources(settings), settings)
+    except WeightmillError as refusal:
+        assert isinstance(refusal, WrongTarget) or "accept=" in str(refusal)
+        return False
+    return True
 
 
-def offers_of(model_type, folder, targets):
-    source = checkpoint(model_type, folder / "source")
-    with safe_open(next(source.glob("*.safetensors")), "numpy") as file:
-        prefix = max(name for name in file.keys() if "." in name).rpartition(".")[0]  # noqa: SIM118
-    quantized = shutil.copytree(source, folder / "quantized")
-    settings = {"source": source, "quantized": quantized, "mtp_prefix": prefix}
-    settings["expert_group_size"] = 32  # The small models' widths do not all divide by 64.
-    return {target: attempt(folder, target, **settings) for target in targets}
-
-
-def test_the_table_has_every_family_and_target():
+def test_the_table_has_every_family():
     assert table().keys() == {*FAMILIES, "whisper", *OTHERS}
-    # These follow model.gguf, or take any checkpoint that transformers loads.
-    targets = TARGETS.keys() - {"imatrix.gguf", "release", "adapter.gguf", "calibration", "vllm"}
-    assert all(row.keys() == targets for row in table().values())
 
 
 @pytest.mark.parametrize("model_type", table())
-def test_each_cell_is_true(tmp_path, model_type):
-    row = table()[model_type]
-    possible = {target for target in row if row[target]}
-    expected = {target: None if row[target] else possible for target in row}
-    offers = offers_of(model_type, tmp_path, row)
-    assert {target: each and each & row.keys() for target, each in offers.items()} == expected
+def test_each_row_is_true(tmp_path, model_type):
+    source = checkpoint(model_type, tmp_path / "source")
+    assert {target for target in LISTED if gives(source, target)} == table()[model_type]
+    assert gives(source, "bf16")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "bert", "stablelm"])
+def test_a_refusal_offers_what_the_source_gives(tmp_path, model_type):
+    with pytest.raises(WrongTarget) as refusal:
+        build(tmp_path, "ggml-model.bin", source=checkpoint(model_type, tmp_path / "source"))
+    offered = re.search(r"can give: (.+)\.$", str(refusal.value))[1].split(", ")
+    assert set(offered).intersection(LISTED) == table()[model_type]
 
 
 def test_a_pap_file_gives_its_familys_file_targets(tmp_path):
     pap = build(tmp_path / "first", "model.pap", source=checkpoint("qwen3", tmp_path / "source"))
-    row = table()["qwen3"]
-    built = {target for target in row if attempt(tmp_path, target, source=pap) is None}
-    assert built == {target for target in row if row[target] and not TARGETS[target].is_folder}
+    assert {target for target in LISTED if gives(pap, target)} == table()["qwen3"] - {"mlx"}

@@ -16,6 +16,7 @@ from weightmill.models.reading.config import Config
 from weightmill.models.reading.context import choose_context, longrope_context
 from weightmill.models.reading.rows import Found
 
+_WHOLE_KEYS = ("tokenizer.", "general.", "xielu.")  # which lack the architecture
 _TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32}
 
 
@@ -38,7 +39,7 @@ def draft(c: Config, found: Iterable[Found], context_length: int | None) -> Draf
         file.refuse("attention in both directions (is_causal is false)")
     for key, value in fields.items():
         if value is not None:
-            whole = key if key.startswith(("tokenizer.", "general.")) else f"{c.graph.name}.{key}"
+            whole = key if key.startswith(_WHOLE_KEYS) else f"{c.graph.name}.{key}"
             file.writer.kv_data[0][whole] = _typed(value)
 
     found = list(found)

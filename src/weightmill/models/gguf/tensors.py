@@ -26,7 +26,7 @@ from weightmill.tensors.recipes.views import concatenate, take
 def place(c: Config, found: Iterable[Found]) -> dict[str, Placed]:
     tensors = {each.name: each for each in _rotary_tables(c)}
     has_head = c.task != "rerank" and (c.graph.head == "always" or not c.tied)
-    for each in found:
+    for each in (each for each in found if each.row.in_file):
         row = each.row
         stem = gguf_name(row, c.graph.name, c.table.prefix)
         if stem == "output" and row.ending == ".weight" and not has_head:

@@ -39,8 +39,10 @@ def linear_layers(checkpoint: Checkpoint, tensors: Tensors) -> Linears | None:
     groups: dict[tuple[str, tuple[str, ...], int], dict[str, None]] = {}
     for found in found_in(c):
         row = found.row
+        if not (found.key and _is_plain(row)):
+            continue
         stem = gguf_name(row, graph.name if graph else "", c.table.prefix).removeprefix(row.block)
-        if not (found.key and _is_plain(row)) or stem in _NARROW:
+        if stem in _NARROW:
             continue
         group = next((each for each in _FUSED if stem in each), (stem,))
         for expert, part in enumerate(found.parts):

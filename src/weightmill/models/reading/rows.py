@@ -31,6 +31,7 @@ class Weight:
     stacked: bool = False
 
     # For GGUF only.
+    in_file: bool = True  # False if fields hold its values, or the graph needs none
     step: Step | None = None  # A list that it gives is stacked.
     ending: str = ".weight"
     f32: bool = False  # llama.cpp computes with this matrix in no other type
