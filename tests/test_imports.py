@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import re
-from functools import cache
 from pathlib import PurePosixPath
 from types import SimpleNamespace
 
@@ -31,10 +30,17 @@ def layer_of(name, table):
     return max(number for number, row in enumerate(table) if any(map(matches, row)))
 
 
-def imported(source):
+def nodes(tree, with_types):
+    yield tree
+    is_types = isinstance(tree, ast.If) and ast.unparse(tree.test) == "TYPE_CHECKING"
+    for child in tree.orelse if is_types and not with_types else ast.iter_child_nodes(tree):
+        yield from nodes(child, with_types)
+
+
+def imported(source, with_types=True):
     """Our files that the source imports, also inside functions."""
     modules = set()
-    for node in ast.walk(ast.parse(source)):
+    for node in nodes(ast.parse(source), with_types):
         if isinstance(node, ast.Import):
             modules |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -44,10 +50,9 @@ def imported(source):
     return {file for steps in ours if (PACKAGE / (file := "/".join(steps) + ".py")).is_file()}
 
 
-@cache
-def graph():
-    files = PACKAGE.rglob("*.py")
-    return {path.relative_to(PACKAGE).as_posix(): imported(path.read_bytes()) for path in files}
+def graph(with_types=True):
+    files = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
+    return {name: imported(path.read_bytes(), with_types) for name, path in files.items()}
 
 
 def test_every_form_of_import_is_seen():
@@ -66,7 +71,8 @@ def test_a_package_imports_only_those_above_it():
 
 
 def test_no_import_goes_in_a_circle():
-    graphlib.TopologicalSorter(graph()).prepare()
+    """Two classes may name each other in annotations."""
+    graphlib.TopologicalSorter(graph(with_types=False)).prepare()
 
 
 def as_python(path):
