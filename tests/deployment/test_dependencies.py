@@ -14,6 +14,7 @@ from support import ROOT
 
 EXTRAS = PROJECT["optional-dependencies"]
 DECLARED = [*PROJECT["dependencies"], *(text for extra in EXTRAS.values() for text in extra)]
+FOR_USERS = [*PROJECT["dependencies"], *EXTRAS["verify"], *EXTRAS["mlx"], *EXTRAS["bitsandbytes"]]
 # transformers holds the lock file back. test_installed.py tries these major versions.
 NEWER_THAN_LOCKED = {"tokenizers": 1}
 GPU_LIBRARY = re.compile(r"(nvidia|cuda)-|triton$")
@@ -65,15 +66,13 @@ def test_the_lock_file_names_no_host_path_or_local_build():
 
 
 def test_the_source_imports_the_declared_libraries_and_no_others():
-    declared = names([*PROJECT["dependencies"], *EXTRAS["verify"], *EXTRAS["mlx"]])
+    declared = names(FOR_USERS)
     # Snakemake's --report needs pygments, and does not ask for it.
     assert imported_libraries() | {"snakemake", "pygments"} == declared
 
 
 def test_users_get_no_major_version_that_has_not_been_tried():
-    for requirement in map(
-        Requirement, [*PROJECT["dependencies"], *EXTRAS["verify"], *EXTRAS["mlx"]]
-    ):
+    for requirement in map(Requirement, FOR_USERS):
         name = canonicalize_name(requirement.name)
         tried = NEWER_THAN_LOCKED.get(name, Version(locked()[name]).major)
         assert f"{tried + 1}.0" not in requirement.specifier, requirement
