@@ -1,4 +1,4 @@
-"""chat_template, eos_token and an adapter's small files reach every output that holds them."""
+"""chat_template, eos_token, an adapter's small files and a mended pattern reach every output."""
 
 import json
 import shutil
@@ -7,12 +7,16 @@ import pytest
 import transformers as tf
 from adapters import tiny_adapter
 from gguf_files import fields_of
+from models import tiny_model
 from planting import chat_model, failed, judge, verified
 from support import build, require, run
-from tokenizer_files import write_json
+from tokenizer_files import SAMPLES, byte_bpe, splitting_on, write_json
+from tokenizers import Tokenizer
+from vocabulary_files import llama_ids
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.pap.read import read_decoder
+from weightmill.sources.tokenizers.patterns import LLAMA3, TEKKEN
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
 EOS, EOS_ID, OLD_STOPS = "<|pad|>", 323, {0, 322, 324}
@@ -109,3 +113,19 @@ def test_a_bad_value_is_refused(tmp_path, source, template, eos, words):
         path.write_bytes(template)
     with pytest.raises(WeightmillError, match=words):
         build(tmp_path, "bf16", source=source, chat_template=path, eos_token=eos)
+
+
+@pytest.mark.parametrize("has_tekken", [True, False])
+def test_the_pattern_that_mistrals_json_has_by_mistake_is_mended(tmp_path, has_tekken):
+    source, text = tiny_model("mistral", tmp_path / "source", vocab_size=1024), " ".join(SAMPLES)
+    tokenizer = byte_bpe(splitting_on(LLAMA3), 900, whole_text=True, ignore_merges=True)
+    if has_tekken:
+        write_json(source / "tekken.json", {"vocab": [], "config": {"pattern": TEKKEN}})
+    else:
+        tokenizer.add_special_tokens(["[INST]", "[/INST]", "<SPECIAL_999>"])
+    tokenizer.save(str(source / "tokenizer.json"))
+    mistaken, tokenizer.pre_tokenizer = tokenizer.encode(text).ids, splitting_on(TEKKEN)
+    assert failed(verified(tmp_path, "model.gguf", source=source)) == set()
+    copied = Tokenizer.from_file(str(build(tmp_path, "mlx", source=source) / "tokenizer.json"))
+    for ids in (llama_ids(tmp_path / "output/model.gguf", text), copied.encode(text).ids):
+        assert ids == tokenizer.encode(text).ids != mistaken

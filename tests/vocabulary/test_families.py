@@ -290,20 +290,6 @@ def test_tekken(tmp_path, capsys, listed):
     assert "no chat template" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("has_tekken", [True, False])
-def test_the_pattern_that_mistrals_json_has_by_mistake(tmp_path, has_tekken):
-    tokenizer = byte_bpe(splitting_on(LLAMA3), 900, whole_text=True, ignore_merges=True)
-    if has_tekken:
-        write_json(tmp_path / "tekken.json", {"vocab": [], "config": {"pattern": TEKKEN}})
-    else:
-        tokenizer.add_special_tokens(["[INST]", "[/INST]", "<SPECIAL_999>"])
-    save(tmp_path, tokenizer)
-    mistaken, tokenizer.pre_tokenizer = tokenizer.encode(TEXT).ids, splitting_on(TEKKEN)
-    reference = tf.TokenizersBackend(tokenizer_object=tokenizer)
-    assert agrees(tmp_path, reference=reference)["pre"] == "tekken"
-    assert reference.encode(TEXT) != mistaken
-
-
 @pytest.mark.parametrize("code", [None, 'pat_str = "|".join({choices})', "pat_str = {pattern!r}"])
 def test_kimis_tiktoken_model(tmp_path, code):
     tokenizer = byte_bpe(splitting_on(KIMI), 700, whole_text=True)

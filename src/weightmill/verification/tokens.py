@@ -1,23 +1,19 @@
 """The checks of a tokenizer: its vocabulary, and the ids that it gives the prompts."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from weightmill.formats.inputs import Sources
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import read_json
-from weightmill.sources.tokenizers import patterns
 from weightmill.sources.tokenizers.chat import Unrenderable, example_prompt
 from weightmill.sources.tokenizers.codec import Codec
 from weightmill.sources.tokenizers.declarations import CLASS_ROLES, read_text
 from weightmill.sources.tokenizers.library import JsonTokenizer
-from weightmill.sources.tokenizers.load import TEKKEN_TOKENS, read_sentencepiece, read_vocabulary
+from weightmill.sources.tokenizers.load import read_sentencepiece, read_vocabulary
 from weightmill.verification.checks import Finding, NotRun
 from weightmill.verification.declared import Declared, declared_by
 from weightmill.verification.prompts import PROMPTS, SPECIAL
@@ -171,8 +167,7 @@ def _by_its_file(checkpoint: Checkpoint, rows: int) -> SourceTokenizer:
     files = checkpoint.companions
     with attempting("the source's tokenizer cannot be loaded"):
         if file := files.get("tokenizer.json"):
-            text = _with_tekkens_pattern(read_text(file), files.get("tekken.json"))
-            return SourceTokenizer("tokenizers", JsonTokenizer(text).encode)
+            return SourceTokenizer("tokenizers", JsonTokenizer(read_text(file)).encode)
         # What frames a text, and which tokens match in it, is declared beside such a model.
         if vocabulary := read_sentencepiece(checkpoint, rows):
             return SourceTokenizer("sentencepiece", Codec(vocabulary).encode)
@@ -181,16 +176,6 @@ def _by_its_file(checkpoint: Checkpoint, rows: int) -> SourceTokenizer:
                 "tiktoken.model", Codec(read_vocabulary(checkpoint, rows)).encode
             )
     raise NotRun("only transformers reads the source's tokenizer")
-
-
-def _with_tekkens_pattern(text: str, tekken: Path | None) -> str:
-    if tekken is not None:
-        true = read_json(tekken)["config"]["pattern"]
-    elif all(json.dumps(token) in text for token in TEKKEN_TOKENS):
-        true = patterns.TEKKEN
-    else:
-        return text
-    return text.replace(json.dumps(patterns.LLAMA3), json.dumps(true))
 
 
 def _with_trained_bos(reading: SourceTokenizer, checkpoint: Checkpoint) -> SourceTokenizer:

@@ -10,7 +10,6 @@ from typing import Any
 from weightmill.errors import WeightmillError, warn
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import text_config
-from weightmill.sources.tokenizers import patterns
 from weightmill.sources.tokenizers.declarations import (
     CLASS_ROLES,
     Declarations,
@@ -21,8 +20,7 @@ from weightmill.sources.tokenizers.definition import from_definition
 from weightmill.sources.tokenizers.merges import read_with_lazy_merges
 from weightmill.sources.tokenizers.pieces import from_fairseq, from_sentencepiece, piece_scores
 from weightmill.sources.tokenizers.plain_files import from_vocab_and_merges, from_vocab_txt
-from weightmill.sources.tokenizers.ranks import from_tekken, from_tiktoken, tekken_pattern
-from weightmill.sources.tokenizers.stages import steps
+from weightmill.sources.tokenizers.ranks import from_tekken, from_tiktoken
 from weightmill.sources.tokenizers.version_2 import as_version_1, roles_in
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 
@@ -30,7 +28,6 @@ from weightmill.sources.tokenizers.vocabulary import Vocabulary
 MOST_ROWS = 1 << 19
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 _MISTRAL_PIECES = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
-TEKKEN_TOKENS = frozenset({"[INST]", "[/INST]", "<SPECIAL_999>"})
 _FAIRSEQ_FILE = "sentencepiece.bpe.model"
 
 
@@ -90,7 +87,6 @@ def _read_definition(checkpoint: Checkpoint, rows: int) -> Vocabulary:
         roles = {**declared.assumed_roles, **roles_in(document)}
         starts = {"add_bos_token": _starts_with_bos(document, declared, roles)}
         declared = replace(declared, options=starts, assumed_roles=roles)
-        _mend_mistrals_pattern(document, checkpoint.companions.get("tekken.json"))
         vocabulary = from_definition(document, declared, rows, path.name)
     del document
     pieces = _sentencepiece_file(checkpoint)
@@ -122,21 +118,6 @@ def _starts_with_bos(
     if bos == "<bos>" and document["model"].get("byte_fallback"):
         return True
     return bos is not None and declared.options.get("add_bos_token") is True
-
-
-def _mend_mistrals_pattern(document: Mapping[str, Any], tekken: Path | None) -> None:
-    """Some tokenizer.json files that were made of a tekken.json got Llama 3's pattern by mistake.
-
-    A fine-tune inherits it without the tekken.json, and is known by that file's reserved tokens.
-    """
-    splits = [step for step in steps(document, "pre_tokenizer") if step["type"] == "Split"]
-    if len(splits) != 1 or splits[0]["pattern"] != {"Regex": patterns.LLAMA3}:
-        return
-    if tekken is not None:
-        with well_formed(tekken):
-            splits[0]["pattern"] = {"Regex": tekken_pattern(tekken)}
-    elif {token["content"] for token in document.get("added_tokens") or ()} >= TEKKEN_TOKENS:
-        splits[0]["pattern"] = {"Regex": patterns.TEKKEN}
 
 
 def _as_mistral(declared: Declarations) -> Declarations:

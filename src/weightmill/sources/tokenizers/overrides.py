@@ -1,4 +1,4 @@
-"""What comes before a source's word on chat: an adapter's files, and above those the settings.
+"""What comes before a source's word on its tokens: an adapter's files, and then the settings.
 
 For a checkpoint, the small files are rewritten in a temporary folder. So whatever reads or copies
 them, in any format and in verification, finds one account.
@@ -6,6 +6,7 @@ them, in any format and in verification, finds one account.
 
 import io
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import replace
@@ -20,16 +21,24 @@ from weightmill.losses import LOSSES, accepting
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json, reading
-from weightmill.sources.checkpoints.names import is_vocabulary
+from weightmill.sources.checkpoints.names import CONFIG, is_vocabulary
+from weightmill.sources.tokenizers import patterns
 from weightmill.sources.tokenizers.chat import QUESTION, Unrenderable, example_prompt
-from weightmill.sources.tokenizers.declarations import ROLES, listed_ids, read_declarations
+from weightmill.sources.tokenizers.declarations import (
+    ROLES,
+    listed_ids,
+    read_declarations,
+    read_limited,
+)
 from weightmill.sources.tokenizers.load import read_vocabulary
+from weightmill.sources.tokenizers.ranks import tekken_pattern
 from weightmill.sources.tokenizers.vocabulary import TokenType, Vocabulary
 from weightmill.text import read_text
 
 LARGEST_TEMPLATE = 1 << 20
 _OPTIONS, _OLDER_OPTIONS = "tokenizer_config.json", "special_tokens_map.json"
 _GENERATION, _PROCESSOR = "generation_config.json", "processor_config.json"
+_TEKKEN_TOKENS = (b'"[INST]"', b'"[/INST]"', b'"<SPECIAL_999>"')
 
 
 def template_input(name: str) -> Checkpoint:
@@ -92,6 +101,7 @@ def with_chat(
     """`source` is the `base`, with the tokenizer files of any adapter in place of its own."""
     if adapter is not None:
         source = _with_adapters_word(source, base, adapter)
+    source = _with_tekkens_pattern(source)
     if template := chosen_template(settings):
         source = _with_templates(source, {"default": template})
     if settings.eos_token is not None:
@@ -111,11 +121,30 @@ def _with_adapters_word(source: Checkpoint, base: Checkpoint, adapter: Checkpoin
         if own.chat_templates:
             source = _with_templates(source, own.chat_templates)
     if "eos" in own.roles and own.roles["eos"] != read_declarations(base).roles.get("eos"):
-        # A format that reads the tokenizer reports its faults, and the others only copy it.
-        with suppress(WeightmillError):
+        with suppress(WeightmillError):  # A format that reads the tokenizer reports its faults.
             vocabulary = _quietly_read(source)
             source = _stopping_at(source, vocabulary.special["eos"], vocabulary)
     return source
+
+
+def _with_tekkens_pattern(source: Checkpoint) -> Checkpoint:
+    """Some tokenizer.json files that were made of a tekken.json got Llama 3's pattern by mistake.
+
+    A fine-tune inherits it without the tekken.json, and is known by that file's reserved tokens.
+    """
+    path, tekken = map(source.companions.get, ("tokenizer.json", "tekken.json"))
+    data, mistaken = b"", json.dumps(patterns.LLAMA3).encode()
+    with suppress(WeightmillError):  # A format that reads the tokenizer reports its faults.
+        data = read_limited(path) if path else b""
+    if mistaken not in data or not (tekken or all(token in data for token in _TEKKEN_TOKENS)):
+        return source
+    true = tekken_pattern(tekken) if tekken else patterns.TEKKEN
+    mended = _with_file(source, "tokenizer.json", data.replace(mistaken, json.dumps(true).encode()))
+    # transformers loads a tokenizer from a folder.
+    folder = mended.companions["tokenizer.json"].parent
+    for name in source.companions.keys() & {CONFIG, _OPTIONS, _OLDER_OPTIONS}:
+        shutil.copyfile(source.companions[name], folder / name)
+    return mended
 
 
 def _with_templates(source: Checkpoint, templates: Mapping[str, str]) -> Checkpoint:
@@ -133,7 +162,7 @@ def _with_templates(source: Checkpoint, templates: Mapping[str, str]) -> Checkpo
         if not name.replace("-", "_").isidentifier():
             raise WeightmillError(f"A chat template's name, {name!r:.60}, cannot name its file.")
         stem = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
-        source = _with_file(source, f"{stem}.jinja", text)
+        source = _with_file(source, f"{stem}.jinja", text.encode())
     return source
 
 
@@ -176,11 +205,10 @@ def _document(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
 def _with_json(source: Checkpoint, name: str, document: Mapping[str, Any]) -> Checkpoint:
     if document == _document(source, name):
         return source
-    return _with_file(source, name, json.dumps(document, indent=2) + "\n")
+    return _with_file(source, name, json.dumps(document, indent=2).encode() + b"\n")
 
 
-def _with_file(source: Checkpoint, name: str, text: str) -> Checkpoint:
-    data = text.encode()
+def _with_file(source: Checkpoint, name: str, data: bytes) -> Checkpoint:
     path = Path(_folder().name, sha256(data).hexdigest(), name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)

@@ -36,7 +36,10 @@ def tekken_pattern(path: Path) -> str:
     class Tekken(msgspec.Struct):  # Its other fields are skipped, and take no memory.
         config: Config
 
-    return msgspec.json.decode(read_text(path), type=Tekken).config.pattern
+    try:
+        return msgspec.json.decode(read_text(path), type=Tekken).config.pattern
+    except msgspec.DecodeError as error:
+        raise WeightmillError(f"{path} is malformed: {error}. Download it again.") from None
 
 
 def from_tekken(path: Path, rows: int) -> dict[str, Any]:
