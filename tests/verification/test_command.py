@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from adapters import save_merged, tiny_adapter
+from calibrating import calibrated
 from planting import edit_bytes, edit_json, edited, rewrite_gguf
 from support import VECTORS, build, require, weightmill
 from whisper_models import tiny_whisper
@@ -98,6 +99,16 @@ def test_a_split_file_of_llama_quantize(tmp_path, chat, verify):
     second.unlink()
     status, text = verify(first, chat)
     assert (status, f"{second.name} is missing" in text) == (1, True)
+
+
+def test_a_fitted_file_verifies(tmp_path, chat, verify):
+    require("llama-results")
+    statistics = calibrated(tmp_path / "measured", chat).folder
+    path = build(tmp_path, "model.gguf", source=chat, dtype="fit-q4_k_m", calibration=statistics)
+    status, text = verify(path, chat, "--json", fully=True)
+    assert (status, json.loads(text)["dtype"]) == (0, "fit-q4_k_m"), text
+    unmarked = rewrite_gguf(path, tmp_path / "unmarked.gguf", **{"quantize.fit.type": None})
+    assert "not the nearest" in verify(unmarked, chat)[1]
 
 
 def test_what_other_converters_add_and_leave_out(tmp_path, chat, verify):

@@ -1,8 +1,10 @@
 """Every honest rounding passes, and a fault that is smaller than the rounding does not."""
 
-import gguf
+import functools
+
 import numpy as np
 import pytest
+from feedbacks import feedback_of, second_moment
 from ggml_library import ggml_quantize
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,9 +14,11 @@ from weightmill.dtypes import NUMPY
 from weightmill.formats.contents import Weight
 from weightmill.gguf_types import ENCODINGS, FLOATS
 from weightmill.tensors.kernels.affine import quantize_affine
+from weightmill.tensors.kernels.fitted_blocks import ROUNDINGS
 from weightmill.tensors.kernels.q8 import dequantize_q8, quantize_q8
 from weightmill.tensors.kernels.quants import quantize
 from weightmill.tensors.recipes.affine import Packed
+from weightmill.tensors.recipes.fitted import fit
 from weightmill.tensors.recipes.ggml import Decoded
 from weightmill.tensors.recipes.lora import low_rank
 from weightmill.tensors.recipes.tensor import Tensor, constant
@@ -177,29 +181,29 @@ def test_an_adapter_that_honest_rounding_loses_is_named():
     assert (found.faults, "rounding has lost the rest" in found.notes[0]) == ([], True)
 
 
-def fed_back(values, share=0.8):
-    """Q4_0 in which each column takes on part of the error of the one before it."""
-    blocks = gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0).reshape(len(values), -1, 18)
-    steps = blocks[..., :2].copy().view(np.float16).astype(np.float32).repeat(32, -1)
-    steps, codes, error = steps.reshape(values.shape), np.empty(values.shape, np.uint8), 0
-    for col in range(values.shape[1]):
-        wanted = values[:, col] + share * error
-        level = np.rint(wanted / np.where(steps[:, col] == 0, 1, steps[:, col])).clip(-8, 7)
-        codes[:, col], error = level + 8, wanted - level * steps[:, col]
-    halves = codes.reshape(len(values), -1, 2, 16)
-    blocks[..., 2:] = halves[:, :, 0] | halves[:, :, 1] << 4
-    return of_blocks(blocks.reshape(len(values), -1), "q4_0")
+@functools.cache
+def feedback():
+    random = np.random.default_rng(0)
+    return feedback_of(second_moment(random, SHAPE[1]), np.arange(SHAPE[1]))
 
 
-def test_fed_back_errors_pass_only_in_a_file_that_says_so():
-    assert finding(normal(0), fed_back(normal(0))).faults
-    assert not finding(normal(0), fed_back(normal(0)), fitted=True).faults
+def fed_back(values, encoding):
+    return of_blocks(fit(values, encoding, feedback()), encoding)
 
 
-@pytest.mark.parametrize("encode", [fed_back, lambda values: encoded(values, "q4_k")])
-def test_saying_so_hides_no_fault(encode):
-    source, first = normal(0), np.arange(SHAPE[1]) == 0
-    row = np.arange(len(source))[:, None] == 11
-    blurred = source + normal(1) / 2 * ~first
-    for wrong in (source * np.float32(0.93), source + normal(1) / 20, source * ~row, blurred):
-        assert finding(source, encode(wrong), fitted=True).faults
+@pytest.mark.parametrize("encoding", [*ROUNDINGS, "iq3_s", "iq2_xs"])
+def test_fed_back_errors_pass_only_in_a_file_that_says_so(encoding):
+    assert finding(normal(0), fed_back(normal(0), encoding), weighted=True).faults
+    for values in (normal(0), *(np.hstack([each, each[::-1]]) for each in awkward_weights())):
+        assert not finding(values, fed_back(values, encoding), fitted=True).faults
+
+
+@pytest.mark.parametrize("encoding", ["q6_k", "q5_0", "q4_k", "iq4_xs", "q3_k", "iq3_s"])
+@pytest.mark.parametrize("encode", [fed_back, encoded])
+def test_saying_so_hides_no_fault(encode, encoding):
+    source, row = normal(0), np.arange(SHAPE[0])[:, None] == 11
+    planted = [source * np.float32(0.93), source + normal(1) / 20, source * ~row]
+    if encoding in ("q6_k", "q5_0"):  # noise that spares the column which takes no feedback
+        planted.append(source + normal(1) / 3 * (np.arange(SHAPE[1]) > 0))
+    for wrong in planted:
+        assert finding(source, encode(wrong, encoding), fitted=True).faults

@@ -89,7 +89,7 @@ def _of_blocks(values: Decoded, weighted: bool, fitted: bool) -> Quantised:
         scales=scales if name in OF_BLOCKS else None,
         refits=weighted and name in REFITTED,
         free_signs=FREE_SIGNS.get(name),
-        gain=1.0 if fitted else GAINS.get(name, 1.0),
+        gain=GAINS.get(name, 1.0),
         leeway=WIDE_LEEWAY if name == "mxfp4" else Quantised.leeway,
         weighted=weighted,
         fitted=fitted,

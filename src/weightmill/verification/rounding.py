@@ -13,7 +13,8 @@ from weightmill.verification.difference import RUN_ELEMENTS, Difference, largest
 from weightmill.verification.scales import BF16_RELATIVE, Scales
 from weightmill.verification.slopes import FEWEST_ROWS, gain_of
 
-ANCHORS = 1  # the first columns of a fitted tensor, which no error is fed back into
+# No error is fed back into a fitted tensor's first column, nor into a grid type's first block.
+ANCHORS = 1
 MOST_FAR = 0.25  # the share of a fitted tensor's values that may be over a step from the source's
 ROW_LEEWAY = 0.25  # by which a row's slope may differ from the tensor's, beyond chance
 EXCESS = 0.02  # of leeway above, where a grid type overshoots the small values
@@ -101,8 +102,10 @@ def _count(tally: _Tally, rows: range, source: Array, file: Array, kind: Quantis
     _count_blocks(tally, rows, source, file, peaks, kind)
     scales = kind.scales(rows) if kind.scales else None
     if kind.fitted and scales:
-        steps = np.abs(scales.step) * np.float32(np.diff(scales.levels).mean())
-        tally.far += int(np.count_nonzero((error.reshape(len(steps), -1) > steps) & (steps > 0)))
+        # The errors of a row's coarsest group may be fed into any other.
+        steps = np.abs(scales.step).reshape(len(rows), -1).max(1, keepdims=True)
+        steps *= np.diff(scales.levels).mean()
+        tally.far += int(np.count_nonzero((error > steps) & (steps > 0)))
         error[:, ANCHORS:] = 0
     wrong = _wrong_codes(tally, source, file, error, scales, kind, None)
     if len(wrong) and kind.slack:
@@ -147,10 +150,11 @@ def _wrong_codes(
     """The row of each fault."""
     cols = source.shape[1]
     if scales is None:
-        if kind.free_signs is None or kind.fitted:
+        if kind.free_signs is None:
             return np.empty(0, int)
         groups = codes.wrong_signs(source, file, kind.free_signs, slack)
-        return np.asarray(groups * codes.SIGNS // cols)
+        rows, first = np.divmod(groups * codes.SIGNS, cols)
+        return np.asarray(rows[first < (kind.block if kind.fitted else cols)])
     source, file, error = (each.reshape(len(scales.step), -1) for each in (source, file, error))
     groups = codes.not_nearest(source, file, error, scales, slack)
     tally.is_nearest &= not len(groups)

@@ -28,6 +28,7 @@ _GGUF = ("gguf", "jinja2", *_TEXT)
 _FOLDER = ("safetensors", *_TEXT)
 _LLAMA_CPP = ("llama-tokenize", "llama-results", "llama-embedding", "llama-completion")
 _MTMD = "llama-mtmd-cli"
+_OLLAMA = ("ollama", "llama-gguf-split")
 _NCNN = Checks("verification.ncnn", _TEXT)
 
 # A file is offered to each in this order, so the formats that say most of themselves come first.
@@ -36,7 +37,7 @@ CHECKS = {
     "adapter.gguf": Checks("verification.gguf.adapter", _GGUF, _LLAMA_CPP),
     "model.gguf": Checks("verification.gguf.model", _GGUF, _LLAMA_CPP),
     "mmproj.gguf": Checks("verification.gguf.model", _GGUF, (_MTMD,), "projector_plan"),
-    "release": Checks("release.verify", _GGUF, (*_LLAMA_CPP, _MTMD, "ollama")),
+    "release": Checks("verification.release", _GGUF, (*_LLAMA_CPP, _MTMD, *_OLLAMA)),
     "mlx": Checks("verification.mlx", (*_FOLDER, "mlx", "mlx-lm")),
     "vllm": Checks("verification.vllm", (*_FOLDER, "compressed-tensors")),
     "model.ncnn.param": _NCNN,
