@@ -15,29 +15,38 @@ import pytest
 import yaml
 from gguf_files import fields_of, tensors_of, write_gguf
 from huggingface_hub import ModelCard
-from models import TEXT, tiny_model
-from support import build, finish, plan, require, settings_for, start
+from models import END, TEXT, TOKENS, reference_logits, tiny_model
+from support import build, finish, plan, require, settings_for, start, weightmill
+from transformers import AutoTokenizer
 
+from weightmill.cli.main import main
 from weightmill.errors import WeightmillError
 from weightmill.formats.detect import detect
 from weightmill.formats.inputs import Sources
-from weightmill.release.quality import measure, write_reference
+from weightmill.release.quality import BUILT_IN, Trial, measure, write_reference
+from weightmill.release.sizes import working_bytes
 from weightmill.release.write import describe
 from weightmill.runtime import llama_cpp
+from weightmill.verification import release as release_checks
+from weightmill.verification.checks import run
+from weightmill.verification.source import Rederived
 from weightmill.verification.verify import verify
 
-CARD = "---\nlicense: other\nlicense_link: LICENSE\nbase_model: acme/Base\nlanguage: [no]\n---\n"
-# The parameters in Ollama's Modelfile reference that we write, with their types.
-PARAMETERS = {"stop": str, "top_k": int}
-PARAMETERS |= dict.fromkeys(("temperature", "top_p", "min_p", "repeat_penalty"), float)
+CARD = "---\nlicense: other\nbase_model: clients/bigbank\nlanguage: [no]\n---\n"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    source = tiny_model("llama", folder / "source", hidden_size=256, intermediate_size=256)
+    sizes = {"hidden_size": 256, "intermediate_size": 256}
+    source = tiny_model("llama", folder / "source", spread=0.08, **sizes)
     (source / "README.md").write_text(CARD)
     (source / "LICENSE").write_text("Be kind.")
+    (source / "chat_template.jinja").write_text(TEMPLATE)
     sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
     (source / "generation_config.json").write_text(json.dumps(sampling))
     (folder / "held-out.txt").write_text((TEXT + "\n") * 4)
@@ -56,11 +65,15 @@ def rows_of(release):
         return {row["dtype"]: row for row in csv.DictReader(file, delimiter="\t")}
 
 
-def instructions(release):
-    """As Ollama's parser reads lines that hold no line break inside their quotes."""
-    for line in (release / "Modelfile").read_text().splitlines():
-        found = re.fullmatch(r'(?:(FROM)|PARAMETER (\w+)) (?:"([^"]*)"|([^"].*))', line)
-        yield found[1] or found[2], found[3] or found[4]
+def lines_of(release):
+    return (release / "Modelfile").read_text().splitlines()
+
+
+def verdicts(release, **settings):
+    """Those of the checks that are the release's own."""
+    resolved = settings_for(release.parent.parent, **settings)
+    checks = release_checks.plan(release, Rederived(resolved), resolved)
+    return {name: run(name, checks[name]) for name in ("files", "ollama") if name in checks}
 
 
 def without_llama_cpp(monkeypatch):
@@ -72,16 +85,18 @@ def without_llama_cpp(monkeypatch):
 def test_the_folder_can_be_uploaded_as_it_stands(release, settings):
     assert sorted(os.listdir(release)) == [
         *("Acme-1B-Q4_K_M.gguf", "Acme-1B-Q8_0.gguf", "LICENSE", "Modelfile", "README.md"),
-        *("SHA256SUMS", "quality.svg", "quality.tsv"),
+        *("SHA256SUMS", "provenance.json", "quality.svg", "quality.tsv"),
     ]
     subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=release, check=True)
     for file in release.iterdir():
         assert not file.is_symlink()
         assert str(settings["source"].parent.parent).encode() not in file.read_bytes()
+        assert b"bigbank" not in file.read_bytes()
     card = ModelCard.load(release / "README.md")
-    assert (card.data.license, card.data.base_model) == ("other", "acme/Base")
+    assert (card.data.license, card.data.base_model) == ("other", None)
     assert card.data.language == ["no"]
     assert all((release / name).exists() for name in re.findall(r"\]\(\./(.*?)\)", card.text))
+    assert "collapsed" not in card.text
     texts = ElementTree.parse(release / "quality.svg").iterfind(".//{*}text")
     assert {"Q8_0", "Q4_K_M"} < {text.text for text in texts}
 
@@ -137,13 +152,32 @@ def test_inspecting_the_folder_names_its_files(release):
 
 
 def test_the_modelfile_has_the_stops_and_the_sampling(release):
-    (first, file), *parameters = instructions(release)
-    assert (first, file) == ("FROM", "./Acme-1B-Q4_K_M.gguf")
-    fields = fields_of(release / file)
-    eos = fields["tokenizer.ggml.tokens"][fields["tokenizer.ggml.eos_token_id"]]
-    assert [(name, PARAMETERS[name](value)) for name, value in parameters] == [
-        *(("stop", eos), ("temperature", 0.6), ("top_k", 20), ("repeat_penalty", 1.05))
+    lines = lines_of(release)
+    assert lines[0] == "FROM ./Acme-1B-Q4_K_M.gguf"
+    assert [line.removeprefix("PARAMETER ") for line in lines if line.startswith("PARAMETER")] == [
+        *(f'stop "{END}"', "temperature 0.6", "top_k 20", "repeat_penalty 1.05")
     ]
+
+
+def test_the_card_estimates_the_memory_that_llama_cpp_takes(release):
+    line = [
+        "llama-completion",
+        "-m",
+        release / "Acme-1B-Q8_0.gguf",
+        "-p",
+        "a",
+        "-n",
+        "1",
+        "-t",
+        "1",
+    ]
+    log = subprocess.run([*line, "-no-cnv", "-v"], check=True, capture_output=True).stderr.decode()
+    cache = float(re.search(r"KV buffer size = +([\d.]+) MiB", log[log.rindex("KV buffer") :])[1])
+    fields = fields_of(release / "Acme-1B-Q8_0.gguf")
+    ours = working_bytes("llama", fields, max(256, fields["llama.context_length"]))
+    assert (ours - 4 * 512 * TOKENS) / 2**20 == pytest.approx(cache, abs=0.01)
+    picks = (release / "README.md").read_text().partition("## Which file to pick")[2]
+    assert re.findall(r"\| \[Acme-1B-(\w+)", picks) == ["Q8_0", "Q4_K_M"]
 
 
 def test_a_change_redoes_only_what_it_touches(settings, tmp_path):
@@ -161,29 +195,116 @@ def test_a_change_redoes_only_what_it_touches(settings, tmp_path):
     assert rules["measure_reference"] == 0
     assert [step["label"] for step in steps if step["rule"] == "measure_quality"] == ["Q2_K"]
     assert (file.stat().st_ino, file.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
-    assert set(rebuilt(model_name="Other")[0]) == {"assemble_files"}
+    assert set(rebuilt(model_name="Other", max_kl=9, system="Hi")[0]) == {"assemble_files"}
     assert [path.name for path in file.parent.glob("*Q8_0*")] == ["Other-Q8_0.gguf"]
 
 
-def test_split_files_a_matrix_and_a_type_of_llama_quantize(settings, tmp_path, capsys):
+def test_split_files_a_matrix_and_a_collapsed_type(settings, tmp_path, capsys):
     require("llama-imatrix")
-    given = settings | {"quants": "f32,tq2_0", "max_file_size": 1_000_000}
+    given = settings | {"quants": "tq2_0,f32", "max_file_size": 1_000_000}
     given["calibration"] = shutil.copy(settings["evaluation"], tmp_path / "notes.txt")
     release = build(tmp_path, "release", **given)
     assert "The evaluation text is the calibration text" in capsys.readouterr().err
-    assert "flatters" in (release / "README.md").read_text()
-    matrix = release.with_name("imatrix.gguf").read_bytes()
-    assert (release / "imatrix.gguf").read_bytes() == matrix
+    card = (release / "README.md").read_text()
+    assert "flatters" in card
     pieces, rows = sorted(release.glob("*-F32-*")), rows_of(release)
     assert len(pieces) > 2
-    assert [file for _, file in instructions(release)][: len(pieces)] == [
-        f"./{piece.name}" for piece in pieces
-    ]
     assert int(rows["f32"]["bytes"]) == sum(piece.stat().st_size for piece in pieces)
     assert float(rows["f32"]["kl_divergence"]) < 1e-4 < float(rows["tq2_0"]["kl_divergence"])
-    assert fields_of(release / "Acme-1B-TQ2_0.gguf")["general.license"] == "other"
-    with pytest.raises(WeightmillError, match="llama-quantize makes cannot be split"):
-        build(tmp_path, "release", **settings | {"quants": "tq2_0", "max_file_size": 100_000})
+    assert re.findall(r"quality of (\w+) has collapsed", card) == ["TQ2_0"]
+    assert "TQ2" not in card.partition("## Which file to pick")[2].partition("##")[0]
+    assert lines_of(release)[0] == "FROM ./Acme-1B-F32.gguf"
+    assert f"llama-gguf-split --merge {pieces[0].name} Acme-1B-F32.gguf" in card
+    require("ollama")
+    assert {check.status for check in verdicts(release, **given).values()} == {"passed"}
+
+
+def test_max_kl_keeps_a_release_from_being_published(release, settings):
+    folder, before = release.parent.parent, (release / "SHA256SUMS").read_bytes()
+    exact, rough = (float(row["kl_divergence"]) for row in rows_of(release).values())
+    with pytest.raises(WeightmillError, match=r"over max_kl=[^:]*: Q4_K_M has [\d.]+\. "):
+        build(folder, "release", **settings | {"max_kl": (exact + rough) / 2})
+    assert (release / "SHA256SUMS").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"max_kl": 1, "evaluation": "none"}, "max_kl needs the quality figures"),
+        ({"card": "absent.md"}, "is not a file"),
+        ({"evaluation": "absent.txt"}, "is not a file"),
+        ({"device": "xpu:99"}, "has no device"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_the_plan(settings, tmp_path, changes, message):
+    require("llama-perplexity")
+    resolved = settings_for(tmp_path, **settings | changes)
+    with pytest.raises(WeightmillError, match=message):
+        describe(Sources(resolved), resolved)
+
+
+def test_a_download_is_verified_and_reproduced(settings, tmp_path):
+    require("ollama")
+    (tmp_path / "card.md").write_text("---\nlicense: mit\nbase_model: acme/Base\n---\n# Mine\n")
+    (tmp_path / "own.jinja").write_text("Acme. " + TEMPLATE)
+    given = {"card": "card.md", "chat_template": "own.jinja", "system": "Be brief."}
+    given = settings | given | {"quants": "q8", "evaluation": "none", "tensor_types": "attn_v=f16"}
+    config = [f"{name}={value}" for name, value in given.items()]
+    said = weightmill(tmp_path, "build", "output/release", "--config", *config).text
+    assert "warning" not in said
+    assert said.split("To publish it: ")[1].startswith("hf upload Acme-1B-GGUF output/release .")
+    download = shutil.copytree(tmp_path / "output" / "release", tmp_path / "download")
+    assert fields_of(download / "Acme-1B-CUSTOM-Q8_0.gguf")["general.license"] == "mit"
+    assert "Quality was not measured" in (download / "README.md").read_text()
+    source = ("--source", settings["source"])
+    assert "Same bytes" in weightmill(download, "reproduce", "provenance.json", *source).text
+    assert main(["verify", str(download), *map(str, source)]) == 0
+
+
+def test_chats_are_measured_with_their_control_tokens(settings, tmp_path):
+    require("llama-perplexity")
+    chats = [[{"role": "user", "content": word}] for word in TEXT.split()[:40]]
+    (tmp_path / "chats.jsonl").write_text(
+        "".join(json.dumps({"messages": c}) + "\n" for c in chats)
+    )
+    given = settings | {"evaluation": "chats.jsonl", "quants": "f32"}
+    release = build(tmp_path, "release", **given)
+    tokenizer = AutoTokenizer.from_pretrained(settings["source"])
+    text = "".join(tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False))
+    ids = tokenizer(text)["input_ids"]
+    size = int(re.search(r"in chunks of (\d+)", (release / "README.md").read_text())[1])
+    losses = []
+    for chunk in np.reshape(ids[: len(ids) // size * size], (-1, size)):
+        logits = reference_logits(settings["source"], chunk).astype(np.float64)
+        logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        losses += [-logs[n - 1, chunk[n]] for n in range(size // 2 + 1, size)]
+    perplexity = float(rows_of(release)["f32"]["perplexity"])
+    assert perplexity == pytest.approx(np.exp(np.mean(losses)), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda text: re.sub('(?s)TEMPLATE """.*"""', "", text), "where the template writes"),
+        (lambda text: text + "FROM elsewhere\n", "not in the folder"),
+    ],
+)
+def test_verification_finds_a_wrong_modelfile(release, settings, tmp_path, edit, reason):
+    require("ollama")
+    copy = shutil.copytree(release, tmp_path / "copy")
+    (copy / "Modelfile").write_text(edit((release / "Modelfile").read_text()))
+    assert reason in verdicts(copy, **settings)["ollama"].reason
+
+
+def test_a_template_that_ollama_cannot_follow_gives_no_modelfile(settings, tmp_path, capsys):
+    (tmp_path / "short.jinja").write_text(TEMPLATE.replace("m.content", "m.content[:500]"))
+    given = settings | {"chat_template": "short.jinja", "evaluation": "none", "quants": "q8"}
+    release = build(tmp_path, "release", **given)
+    assert "no Modelfile" in capsys.readouterr().err
+    assert "There is no `Modelfile`" in (release / "README.md").read_text()
+    assert [(name, c.status) for name, c in verdicts(release, **given).items()] == [
+        ("files", "passed")
+    ]
 
 
 def test_without_llama_cpp_hostile_text_stays_text(settings, tmp_path, monkeypatch, capsys):
@@ -204,19 +325,19 @@ def test_without_llama_cpp_hostile_text_stays_text(settings, tmp_path, monkeypat
     commands = [shlex.split(block) for _, block in fenced.findall(body)]
     assert (release / commands[0][2]).exists()
     assert f"model_name={name}" in commands[-1]
-    assert (release / next(instructions(release))[1]).exists()
+    assert (release / lines_of(release)[0].removeprefix("FROM ")).exists()
 
 
 def test_a_gguf_source_gives_its_own_card(release, tmp_path, monkeypatch):
     without_llama_cpp(monkeypatch)
     again = build(tmp_path, "release", source=release / "Acme-1B-Q8_0.gguf", quants="q5_0")
-    assert ModelCard.load(again / "README.md").data.base_model == "acme/Base"
+    assert ModelCard.load(again / "README.md").data.license == "other"
     assert fields_of(again / "model-Q5_0.gguf")["general.name"] == "Acme-1B"
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b" \n", "is empty"), (b"caf\xe9", "evaluation text .* not UTF-8"), (b"Hi.", "too short")],
+    [(b" \n", "is empty"), (b"caf\xe9", "evaluation text .*not UTF-8"), (b"Hi.", "too short")],
 )
 def test_a_text_that_cannot_measure_is_refused(settings, tmp_path, data, message):
     require("llama-perplexity")
@@ -225,14 +346,13 @@ def test_a_text_that_cannot_measure_is_refused(settings, tmp_path, data, message
         build(tmp_path, "release", **settings | {"evaluation": text})
 
 
-def test_a_failure_of_llama_cpp_is_shown(release, settings, tmp_path):
-    resolved = settings_for(tmp_path, **settings)
-    facts, model = describe(Sources(resolved), resolved).facts, release / "Acme-1B-Q8_0.gguf"
-    write_reference(model, facts, tmp_path / "reference", 1)
-    assert measure(model, tmp_path / "reference", facts, 1)["kl_divergence"] == 0
+def test_a_failure_of_llama_cpp_is_shown(release, tmp_path):
+    trial, model = Trial("generate", TEXT * 4, (), 256, "cpu"), release / "Acme-1B-Q8_0.gguf"
+    write_reference(model, trial, tmp_path / "reference", 1)
+    assert measure(model, tmp_path / "reference", trial, 1)["kl_divergence"] == 0
     (broken := tmp_path / "broken.gguf").write_bytes(model.read_bytes()[:-999])
     with pytest.raises(WeightmillError, match=r"llama-perplexity could not run broken\.gguf"):
-        measure(broken, tmp_path / "reference", facts, 1)
+        measure(broken, tmp_path / "reference", trial, 1)
 
 
 def test_an_embedding_model_gets_cosines(settings, tmp_path):
@@ -246,11 +366,10 @@ def test_an_embedding_model_gets_cosines(settings, tmp_path):
 
 
 def test_the_built_in_text_is_the_default(settings, tmp_path):
-    def key(**changes):
-        resolved = settings_for(tmp_path, source=settings["source"], **changes)
-        return describe(Sources(resolved), resolved).reference.arguments
-
-    assert key() == key(model_name="Other") != key(evaluation=settings["evaluation"])
+    require("llama-perplexity")
+    resolved = settings_for(tmp_path, source=settings["source"], quants="q8")
+    quality = describe(Sources(resolved), resolved).documents.qualities["Q8_0"]
+    assert quality.reference.trial.text == BUILT_IN.read_text("utf-8")
 
 
 def test_verification_covers_every_file(release, settings, tmp_path):
@@ -259,9 +378,10 @@ def test_verification_covers_every_file(release, settings, tmp_path):
         checks = verify("release", folder, Sources(resolved), resolved)["checks"]
         return {check["name"]: check["status"] for check in checks}
 
+    require("ollama")
     honest = statuses(release)
     assert set(honest.values()) == {"passed"}
-    assert {"checksums", "files", "Q8_0 logits", "Q4_K_M logits", "Q4_K_M tensors"} < set(honest)
+    assert {"checksums", "files", "ollama", "Q8_0 logits", "Q4_K_M tensors"} < set(honest)
     copy = shutil.copytree(release, tmp_path / "copy")
     (copy / "Acme-1B-Q4_K_M.gguf").unlink()
     with open(path := copy / "Acme-1B-Q8_0.gguf", "r+b") as file:

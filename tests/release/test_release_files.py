@@ -44,7 +44,9 @@ def source(plain, tmp_path):
 
 
 def layouts(source, name="Acme-1B", dtype="q4_k_m", **settings):
-    resolved = settings_for(source.parent, source=source, quants=dtype, **settings)
+    resolved = settings_for(
+        source.parent, source=source, quants=dtype, evaluation="none", **settings
+    )
     resolved = replace(resolved, model_name=name)
     return describe(Sources(resolved), resolved).batches[0].files
 
@@ -66,20 +68,9 @@ def test_the_file_says_what_the_card_does(source, card):
     assert general(path) == {
         **{"architecture": "llama", "type": "model", "name": "Acme 1B"},
         **{"license": "other", "license.name": "acme-1.0", "languages": ["en", "no"]},
-        **{"base_model.count": 1, "base_model.0.name": "Base-1B"},
-        "base_model.0.organization": "acme",
-        "base_model.0.repo_url": "https://huggingface.co/acme/Base-1B",
+        "size_label": "952K",
         **{"quantization_version": 2, "file_type": 15},
     }
-
-
-@pytest.mark.parametrize(
-    "card", ["---\nlicense: [mit\n---\n", "---\nlicense: mit\n", f"---\na: {'[' * 999}\n---\n"]
-)
-def test_a_damaged_card_is_reported(source, card, capsys):
-    (source / "README.md").write_text(card)
-    assert "license" not in general(release(source)[0])
-    assert "front matter" in capsys.readouterr().err
 
 
 def test_an_adapters_card_comes_before_that_of_its_base(source, tmp_path):
@@ -90,8 +81,27 @@ def test_an_adapters_card_comes_before_that_of_its_base(source, tmp_path):
     assert tmp_path.name.encode() not in path.read_bytes()
 
 
+def test_a_local_cards_base_is_in_the_card_once_it_is_known_on_the_hub(source, monkeypatch):
+    def opening():
+        resolved = settings_for(source.parent, source=source, evaluation="none")
+        return describe(Sources(resolved), resolved).documents.facts.opening
+
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache := source.parent / "hub"))
+    assert "acme/Base-1B" not in opening()
+    (snapshot := cache / "models--acme--Base-1B" / "snapshots" / "0").mkdir(parents=True)
+    (snapshot / "config.json").touch()
+    assert "base_model: acme/Base-1B\nbase_model_relation: finetune" in opening()
+
+
+def test_the_publishers_base_is_in_the_file(source):
+    (card := source.parent / "card.md").write_text("---\nbase_model: acme/Tuned\n---\n")
+    fields = general(release(source, card=card)[0])
+    assert fields["base_model.0.repo_url"] == "https://huggingface.co/acme/Tuned"
+
+
 def test_names(source):
     assert list(layouts(source, "../a/b: c", dtype="q8")) == ["a-b-c-Q8_0.gguf"]
+    assert list(layouts(source, tensor_types="attn_v=q8_0")) == ["Acme-1B-CUSTOM-Q4_K_M.gguf"]
     [path] = release(source, None, dtype="bf16")
     assert path.name == "model-BF16.gguf"
     assert "name" not in general(path)

@@ -1,24 +1,21 @@
-"""README.md of a release: a model card for the hub. Text from the source stays text."""
+"""README.md of a release: a model card for the hub."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from html import escape
-from urllib.parse import quote
-
-import yaml
 
 from weightmill import __version__
-from weightmill.formats.cards.front import HUB
+from weightmill.formats.cards.markdown import commands, limits, link, text
 from weightmill.progress import human_size
-from weightmill.release.facts import MODELFILE, PLOT, TABLE, Facts
-from weightmill.release.table import Row
+from weightmill.release.facts import MATRIX, MODELFILE, PLOT, PROVENANCE, TABLE, Facts, Model
+from weightmill.release.table import (
+    Row,
+    fitted_pairs,
+    is_better,
+    published,
+    suggested,
+    worth_their_size,
+)
 
-_PIPELINES = {
-    "generate": "text-generation",
-    "embed": "feature-extraction",
-    "rerank": "text-ranking",
-}
 # Each figure's heading, its factor and its decimals.
 _COLUMNS = {
     "kl_divergence": ("KL divergence", 1, 5),
@@ -30,150 +27,182 @@ _COLUMNS = {
 
 
 def model_card(facts: Facts, rows: Sequence[Row]) -> str:
+    model = suggested(rows).model
     blocks = [
-        f"---\n{_front_matter(facts)}---",
-        f"# {_text(facts.name)} GGUF",
-        _introduction(facts),
+        facts.opening,
         "## Files",
-        _table(rows),
-        *_other_files(facts),
+        _files(published(rows)),
+        *_other_files(facts, published(rows)),
+        *_choosing(facts, worth_their_size(rows)),
+        *limits(facts.limits),
         "## Quality",
-        *_quality(facts, rows[0].figures),
+        *_quality(facts, rows),
         "## Running",
-        *_running(facts),
-        "## Rebuilding",
+        *_llama_cpp(facts, model),
+        *_ollama(facts, model),
+        "## Checking and rebuilding",
         *_rebuilding(facts),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def _text(text: str) -> str:
-    """One line that Markdown and HTML show as it is."""
-    plain = escape("".join(c if c.isprintable() else " " for c in text), quote=False)
-    return re.sub(r"[\\`*\[\]{}#|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
+def whole_name(model: Model) -> str:
+    """That of its file, or of its pieces once they are joined."""
+    return re.sub(r"-00001-of-\d{5}(?=\.gguf$)", "", model.files[0])
 
 
-def _link(file: str) -> str:
-    return f"[{_text(file)}](./{quote(file)})"
-
-
-def _commands(*lines: Sequence[str]) -> str:
-    text = "\n".join(map(shlex.join, lines))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}sh\n{text}\n{fence}"
-
-
-def _front_matter(facts: Facts) -> str:
-    card, licences = facts.card, list(facts.card.licenses)
-    bases = [facts.quantises] if facts.quantises else list(card.base_models)
-    matter = {
-        "license": licences if licences[1:] else "".join(licences),
-        "license_name": card.license_name,
-        "license_link": card.license_link,
-        "language": list(card.languages),
-        "base_model": bases if bases[1:] else "".join(bases),
-        "base_model_relation": "quantized" if facts.quantises else "",
-        "library_name": "gguf",
-        "pipeline_tag": "image-text-to-text" if facts.projector else _PIPELINES.get(facts.task),
-        "tags": ["gguf", "llama.cpp", *(["imatrix"] if facts.matrix else [])],
-    }
-
-    def one_line(value: object) -> object:
-        """A line of dashes inside a value would end the front matter."""
-        return (
-            list(map(one_line, value)) if isinstance(value, list) else " ".join(str(value).split())
-        )
-
-    stated = {key: one_line(value) for key, value in matter.items() if value}
-    return yaml.safe_dump(stated, sort_keys=False, width=1 << 30)
-
-
-def _introduction(facts: Facts) -> str:
-    def links(repos: Sequence[str]) -> str:
-        return " and ".join(f"[{_text(repo)}]({HUB}/{quote(repo)})" for repo in repos)
-
-    subject = links([facts.quantises]) if facts.quantises else _text(facts.name)
-    if facts.card.base_models and not facts.quantises:
-        subject += f", which is based on {links(facts.card.base_models)}"
-    context = f", with a context of {facts.context:,} tokens" if facts.context else ""
-    licence = facts.card.license_name or ",".join(facts.card.licenses)
-    return f"GGUF files of {subject}. llama.cpp runs them as `{facts.architecture}`{context}. " + (
-        f"The licence is {_text(licence)}." if licence else "The source states no licence."
+def comparison(fitted: Row, named: Row) -> str:
+    own, other = fitted.model, named.model
+    distances = f"{fitted.distance[0]:.3g} against {named.distance[0]:.3g}"
+    sizes = f"{human_size(own.nbytes)} against {human_size(other.nbytes)}"
+    verdict = "is nearer to the unquantised model than"
+    if not is_better(fitted, named):
+        verdict = "did not come out better than"
+    return (
+        f"{own.label} {verdict} {other.label}, the named type of its size: {distances}, at {sizes}."
     )
 
 
-def _table(rows: Sequence[Row]) -> str:
+def _table(headings: Sequence[str], lines: Sequence[Sequence[str]], words: int) -> str:
+    """The columns after the first `words` hold figures."""
+    rule = ["---" if number < words else "---:" for number in range(len(headings))]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (headings, rule, *lines))
+
+
+def _files(rows: Sequence[Row]) -> str:
     columns = {name: column for name, column in _COLUMNS.items() if name in rows[0].figures}
-    lines = [["File", "Type", "Size", "Bits per weight", *(c[0] for c in columns.values())]]
-    lines.append(["---", "---", *["---:"] * (2 + len(columns))])
+    lines = []
     for row in rows:
         figures = (
             " ± ".join(f"{factor * row.figures[name + e]:.{decimals}f}" for e in ("", "_se"))
             for name, (_, factor, decimals) in columns.items()
         )
-        files, size = "<br>".join(map(_link, row.files)), human_size(row.nbytes)
-        lines.append([files, row.label, size, f"{row.bits_per_weight:.2f}", *figures])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        model = row.model
+        files = "<br>".join(map(link, model.files))
+        label = f"{model.label} (**collapsed**)" if row.collapse else model.label
+        sizes = (human_size(model.nbytes), f"{model.bits_per_weight:.2f}")
+        lines.append([files, label, *sizes, *figures])
+    headings = ["File", "Type", "Size", "Bits per weight", *(c[0] for c in columns.values())]
+    return _table(headings, lines, words=2)
 
 
-def _other_files(facts: Facts) -> Iterator[str]:
-    if any(pieces[1:] for pieces in facts.files.values()):
+def _other_files(facts: Facts, rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        if row.collapse:
+            yield f"**The quality of {row.model.label} has collapsed:** {row.collapse}."
+    if any(row.model.files[1:] for row in rows):
         yield "Download all the pieces of a split file into one folder, and name the first."
+    if any(row.model.label.startswith("FIT-") for row in rows):
+        yield (
+            "In a FIT file, each tensor's type and rounding were fitted to a calibration text. It "
+            "runs wherever the other files do."
+        )
+    if patterns := facts.rebuild.get("tensor_types"):
+        yield f"A CUSTOM file gives some tensors other types than its name does: {text(patterns)}."
     if facts.projector:
-        yield f"{_link(facts.projector)} is the vision projector, which pictures need."
-    if facts.matrix:
-        yield f"Types below 8 bits were made with the importance matrix {_link(facts.matrix)}."
+        yield f"{link(facts.projector)} is the vision projector, which pictures need."
+    if facts.has_matrix:
+        yield f"Named types below 8 bits were made with the importance matrix {link(MATRIX)}."
 
 
-def _quality(facts: Facts, figures: Mapping[str, float]) -> Iterator[str]:
-    if not figures:
-        reason = facts.unmeasurable or "llama.cpp was not installed where the files were built"
-        yield f"Quality was not measured: {reason}. {_link(TABLE)} has only the sizes."
+def _choosing(facts: Facts, rows: Sequence[Row]) -> Iterator[str]:
+    if not rows:
+        return
+    yield "## Which file to pick"
+    yield (
+        "Pick the first that fits your free memory, on the GPU or in RAM. The memory is an "
+        f"estimate for a context of {facts.context:,} tokens, and a longer one takes more."
+    )
+    lines = [
+        [link(row.model.files[0]), human_size(row.model.nbytes + facts.working_bytes)]
+        for row in rows
+    ]
+    yield _table(["File", "Memory"], lines, words=1)
+
+
+def _quality(facts: Facts, rows: Sequence[Row]) -> Iterator[str]:
+    if facts.unmeasured:
+        yield f"Quality was not measured: {facts.unmeasured}. {link(TABLE)} has only the sizes."
         return
     yield f"![Size against distance from the unquantised model](./{PLOT})"
-    text = "the publisher's own text" if facts.evaluation else "weightmill's built-in text"
-    count = f"{figures['count']:,.0f}"
-    if facts.task == "generate":
-        method = (
-            f"The figures are means over {count} tokens of {text}, in chunks of "
-            f"{figures['chunk']:.0f}. A lower KL divergence is nearer to the unquantised model, "
-            f"whose perplexity is {figures['reference_perplexity']:.2f}."
-        )
-    elif facts.task == "embed":
-        method = f"The cosine between the two embeddings is a mean over {count} passages of {text}."
-    else:
-        method = f"The score error is the mean absolute difference over {count} pairs from {text}."
     yield (
-        f"Each file was compared with the unquantised model in llama.cpp. {method} After ± is the "
-        f"standard error. The figures may vary with the CPU, and are also in {_link(TABLE)}."
+        f"Each file was compared with the unquantised model in llama.cpp. "
+        f"{_method(facts, rows[0].figures)} After ± is the standard error. The figures may vary "
+        f"with the processor, and are also in {link(TABLE)}."
     )
+    if pairs := fitted_pairs(rows):
+        unaided = "" if facts.has_matrix else " The named types had no importance matrix."
+        yield " ".join(comparison(*pair) for pair in pairs) + unaided
+    if facts.max_kl is not None:
+        yield f"Every file is within the publisher's limit on the divergence, {facts.max_kl:g}."
     if facts.is_calibration:
-        yield "The importance matrix was computed on the same text, which flatters these figures."
+        yield "The files were calibrated on the same text, which flatters these figures."
 
 
-def _running(facts: Facts) -> Iterator[str]:
-    model = ["-m", facts.files[facts.suggested][0]]
-    model += ["--mmproj", facts.projector] if facts.projector else []
+def _method(facts: Facts, figures: Mapping[str, float]) -> str:
+    source = "the publisher's own text" if facts.has_own_text else "weightmill's built-in text"
+    count = f"{figures['count']:,.0f}"
+    if facts.task == "embed":
+        return f"The cosine between the two embeddings is a mean over {count} passages of {source}."
+    if facts.task == "rerank":
+        return f"The score error is the mean absolute difference over {count} pairs from {source}."
+    return (
+        f"The figures are means over {count} tokens of {source}, in chunks of "
+        f"{figures['chunk']:.0f}. A lower KL divergence is nearer to the unquantised model, "
+        f"whose perplexity is {figures['reference_perplexity']:.2f}."
+    )
+
+
+def _llama_cpp(facts: Facts, model: Model) -> Iterator[str]:
+    files = ["-m", model.files[0], *(["--mmproj", facts.projector] if facts.projector else [])]
     yield "With llama.cpp:"
     if facts.task in ("embed", "rerank"):
-        yield _commands(
-            ["llama-server", *model, "--embedding" if facts.task == "embed" else "--rerank"]
+        yield commands(
+            ["llama-server", *files, "--embedding" if facts.task == "embed" else "--rerank"]
         )
     elif facts.has_template:
-        yield _commands(["llama-cli", *model], ["llama-server", *model])
+        yield commands(["llama-cli", *files], ["llama-server", *files])
     else:
-        yield _commands(["llama-completion", *model, "-p", "Your text"])
-    if facts.task in ("generate", "embed"):
-        tag = "-".join(re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", facts.name.lower()))[:64] or "model"
-        yield f"With Ollama, from this folder. {_link(MODELFILE)} names the {facts.suggested} file:"
-        chat = [["ollama", "run", tag]] if facts.task == "generate" else []
-        yield _commands(["ollama", "create", tag, "-f", MODELFILE], *chat)
+        yield commands(["llama-completion", *files, "-p", "Your text"])
+
+
+def _ollama(facts: Facts, model: Model) -> Iterator[str]:
+    if refusal := facts.modelfile.refusal:
+        yield f"There is no `{MODELFILE}` for Ollama: {text(refusal)}."
+        return
+    tag = "-".join(re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", facts.name.lower()))[:64] or "model"
+    joined = (
+        " Ollama cannot load a split file, so join its pieces first." if model.files[1:] else ""
+    )
+    yield f"With Ollama, from this folder. {link(MODELFILE)} names the {model.label} file.{joined}"
+    yield commands(
+        *([["llama-gguf-split", "--merge", model.files[0], whole_name(model)]] if joined else []),
+        ["ollama", "create", tag, "-f", MODELFILE],
+        *([["ollama", "run", tag]] if facts.task == "generate" else []),
+    )
+    if facts.projector and not facts.modelfile.takes_projector:
+        yield f"The `{MODELFILE}` leaves out the projector, with which Ollama 0.24 cannot load it."
+    if facts.modelfile.notes:
+        yield " ".join(facts.modelfile.notes) + " llama.cpp applies the model's own template."
 
 
 def _rebuilding(facts: Facts) -> Iterator[str]:
     yield (
-        f"The files were made by weightmill {__version__}. `sha256sum -c SHA256SUMS` checks a "
-        "download. From the same source, this gives the same GGUF files:"
+        f"The files were made by weightmill {__version__}, from the inputs that "
+        f"{link(PROVENANCE)} records. In a download, these check it, hold it to its source, and "
+        "make its GGUF files again:"
     )
+    inputs = {r: facts.rebuild[r] for r in ("source", "adapter") if r in facts.rebuild}
+    local = {role: f"PATH/TO/{role.upper()}" for role in facts.local}
+    yield commands(
+        ["sha256sum", "-c", "SHA256SUMS"],
+        ["weightmill", "verify", ".", *_flags(inputs)],
+        ["weightmill", "reproduce", PROVENANCE, *_flags(local)],
+    )
+    yield "This builds the same weights:"
     settings = [f"{name}={value}" for name, value in facts.rebuild.items()]
-    yield _commands(["weightmill", "build", "output/release", "--config", *settings])
+    yield commands(["weightmill", "build", "output/release", "--config", *settings])
+
+
+def _flags(values: Mapping[str, str]) -> list[str]:
+    return [word for name, value in values.items() for word in (f"--{name}", value)]

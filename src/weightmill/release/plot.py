@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 WIDTH, HEIGHT = 720, 420
 LEFT, RIGHT, TOP, BOTTOM = 84, WIDTH - 24, 48, HEIGHT - 56
-INK, GRID, MARK = "#24292f", "#d8dee4", "#0b62c4"
+INK, GRID, NAMED, FITTED = "#24292f", "#d8dee4", "#0b62c4", "#c2410c"
 SMALLEST = 1e-6  # llama.cpp prints six decimals, and the axis is logarithmic
 
 
@@ -16,6 +16,7 @@ class Point(NamedTuple):
     nbytes: int
     distance: float
     error: float
+    is_fitted: bool = False
 
 
 def plot(title: str, measure: str, points: Sequence[Point]) -> str:
@@ -46,13 +47,15 @@ def plot(title: str, measure: str, points: Sequence[Point]) -> str:
         yield _text((LEFT + RIGHT) / 2, HEIGHT - 12, f"File size ({unit})", "middle")
         turned = 'transform="rotate(-90)"'
         yield _text(-(TOP + BOTTOM) / 2, 16, f"{measure} (lower is better)", "middle", turned)
-        places = [(x(point.nbytes / per), y(point.distance)) for point in points]
-        path = " ".join(f"{left},{top}" for left, top in places)
-        yield f'<polyline points="{path}" fill="none" stroke="{MARK}" stroke-opacity="0.35"/>'
+        for is_fitted, colour in enumerate((NAMED, FITTED)):
+            series = (point for point in points if point.is_fitted == is_fitted)
+            if path := " ".join(f"{x(p.nbytes / per)},{y(p.distance)}" for p in series):
+                yield f'<polyline points="{path}" fill="none" stroke="{colour}" opacity="0.35"/>'
         written: list[tuple[float, float]] = []
-        for (label, _, distance, error), (left, top) in zip(points, places, strict=True):
-            yield _line(left, y(distance - error), left, y(distance + error), MARK)
-            yield f'<circle cx="{left}" cy="{top}" r="4" fill="{MARK}"/>'
+        for label, nbytes, distance, error, is_fitted in points:
+            left, top, colour = x(nbytes / per), y(distance), FITTED if is_fitted else NAMED
+            yield _line(left, y(distance - error), left, y(distance + error), colour)
+            yield f'<circle cx="{left}" cy="{top}" r="4" fill="{colour}"/>'
             height = top - 6
             while any(abs(left - a) < 64 and abs(height - b) < 13 for a, b in written):
                 height += 14

@@ -1,8 +1,6 @@
 """output/release: the model in each of `quants`, its projector and its importance matrix."""
 
 import io
-import math
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
@@ -10,78 +8,107 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gguf import Keys, PoolingType
+from gguf import GGUFValue, GGUFValueType, Keys
 
-from weightmill.errors import WeightmillError, warn
-from weightmill.formats.cards.front import read_card
+from weightmill.errors import warn
+from weightmill.formats.cards import markdown
+from weightmill.formats.cards.folder import caveats
+from weightmill.formats.cards.front import Card, read_card
 from weightmill.formats.cards.licences import licence_files
 from weightmill.formats.gguf import imatrix, projector
-from weightmill.formats.gguf.calibration import open_text
 from weightmill.formats.gguf.card import card_in, published_model
-from weightmill.formats.gguf.derived import quantized
 from weightmill.formats.gguf.model import GgufModel
-from weightmill.formats.gguf.naming import file_stem, model_name
+from weightmill.formats.gguf.naming import UNNAMED, file_stem, model_name
 from weightmill.formats.gguf.source import is_gguf
 from weightmill.formats.gguf.write import exact_layout, release_files, source_model
 from weightmill.formats.inputs import Sources
-from weightmill.gguf_types import by_llama_quantize, label
-from weightmill.layout import Batch, Derived, Folder
-from weightmill.models.vision.siglip import PROJECTORS
-from weightmill.release import modelfile
-from weightmill.release.facts import Facts, Task
-from weightmill.release.quality import evaluation_text
-from weightmill.runtime.llama_quantize import read_calibration
-from weightmill.settings import Settings
-from weightmill.store.digests import digest_of
-from weightmill.targets import REVISIONS
+from weightmill.gguf_types import is_fitted, label
+from weightmill.layout import Batch, Folder
+from weightmill.models.vision.projectors import PROJECTORS
+from weightmill.release import evaluation, opening, sizes
+from weightmill.release.documents import ReleaseDocuments
+from weightmill.release.facts import MATRIX, MODELFILE, PROVENANCE, TEMPLATE, Facts, Model
+from weightmill.release.ollama.builtin import WRITES_BOS
+from weightmill.release.ollama.modelfile import modelfile
+from weightmill.release.quality import Quality, Reference
+from weightmill.release.tasks import plain_fields, task_of
+from weightmill.settings import NO_EVALUATION, Settings
+from weightmill.sources.texts import chat_in
 
-UNNAMED = "model"
-# Of the usual encoding in each type that llama-quantize makes, by the start of its name.
-_LEAST_BITS = {"iq1": 1.56, "tq1": 1.68, "iq2": 2.06, "tq2": 2.06, "iq3": 3.06, "mxf": 4.25}
+_NO_BASE = (
+    "The card names no base model, since the one that the source names is not known to be on the "
+    "hub. To name one, put base_model in a card=FILE."
+)
 
 
 def describe(sources: Sources, settings: Settings) -> Folder:
-    name = model_name(settings) or UNNAMED
     with _sifted_warnings():
-        source = source_model(sources, settings)
-        card = read_card(
-            sources,
-            card_in({k: f.value for k, f in source.fields.items()})
-            if is_gguf(settings.source)
-            else None,
-        )
-        model = published_model(source, settings, card)
-        models = [_model(sources, replace(settings, dtype=t), name, model) for t in settings.quants]
-        others = [*_projector(sources, settings, name), *_matrix(settings)]
-    fields = {key: field.value for key, field in {**source.fields, **source.tokenizer}.items()}
-    task, unmeasurable = _task(fields, source.architecture)
-    text, is_calibration = _evaluation(sources, settings)
-    hub = sources.opened["source"].hub
+        return _folder(sources, settings)
+
+
+def _folder(sources: Sources, settings: Settings) -> Folder:
+    name, source = model_name(settings) or UNNAMED, source_model(sources, settings)
+    fields = plain_fields(source)
+    context = fields.get(Keys.LLM.CONTEXT_LENGTH.format(arch=source.architecture), 0)
+    task, obstacle = task_of(fields, source.architecture)
+    card = read_card(sources, card_in(fields) if is_gguf(settings.source) else None)
+    licences = licence_files(sources, card)
+    ollama = modelfile(source, fields, task, settings.system)
+    if ollama.refusal and task == "generate":
+        warn(f"The release has no {MODELFILE} for Ollama: {ollama.refusal}.")
+    if source.newer and not evaluation.is_known(source.architecture):
+        obstacle = obstacle or f"the llama.cpp at hand was too old for {source.architecture}"
+    trial, unmeasured = None, evaluation.why_unmeasured(settings, task, obstacle)
+    if unmeasured is None:
+        chat = chat_in(fields)
+        chat = replace(chat, tokens=source.named_tokens or chat.tokens)
+        trial = evaluation.trial_of(sources, task, context, chat, fields)
+
+    seeing = list(_projector(sources, settings, name))
+    model = _for_ollama(published_model(source, settings, card))
+    batches, peers = _models(sources, settings, name, model, has_peers=trial is not None)
+    usual_context = min(context or sizes.USUAL_CONTEXT, sizes.USUAL_CONTEXT)
+    working = sizes.working_bytes(source.architecture, fields, usual_context)
+    qualities = {}
+    if trial is not None:
+        exact = {"model.gguf": list(exact_layout(sources, settings, source))}
+        memory = sizes.file_bytes(exact) + working
+        reference = Reference("unquantised", Batch("unquantised", exact), trial, memory)
+        qualities = {each.label: Quality(each.label, each, reference) for each in batches.values()}
+
+    models = [batches[dtype] for dtype in settings.quants]
+    card = opening.with_known_bases(card)
+    pipeline = "image-text-to-text" if seeing else opening.PIPELINES.get(task)
+    blocks = [
+        *markdown.opening(card, f"{name} GGUF", "gguf", pipeline, _tags(settings, fields)),
+        opening.introduction(card, name, source.architecture, context, licences),
+    ]
     facts = Facts(
-        name,
-        source.architecture,
-        task,
-        context=fields.get(Keys.LLM.CONTEXT_LENGTH.format(arch=source.architecture), 0),
-        card=card,
-        quantises=hub.repo if hub and "adapter" not in sources.opened else None,
-        files={batch.label: tuple(batch.files) for batch in models},
-        projector=next((min(batch.files) for batch in others if batch.label == "projector"), None),
-        matrix=imatrix.FILE_NAME if settings.imatrix else None,
+        name=name,
+        task=task,
+        opening="\n\n".join(blocks),
+        limits=(*caveats(sources, models), *_versions(sources, source, bool(seeing))),
+        models=tuple(_summaries(settings, batches, peers, sizes.count_weights(model))),
+        projector=min(seeing[0].files) if seeing else None,
+        has_matrix=settings.imatrix is not None,
         has_template=Keys.Tokenizer.CHAT_TEMPLATE in fields,
-        stops=modelfile.stop_tokens(fields),
-        sampling=modelfile.sampling(fields),
-        rebuild=dict(_rebuild(sources, settings)),
-        evaluation=settings.evaluation,
-        is_calibration=is_calibration,
-        unmeasurable=unmeasurable,
+        context=usual_context,
+        working_bytes=working + sum(sizes.file_bytes(batch.files) for batch in seeing),
+        modelfile=ollama,
+        local=tuple(opening.local_roles(sources, settings)),
+        rebuild=dict(opening.rebuilding(sources, settings)),
+        has_own_text=settings.evaluation not in (None, NO_EVALUATION),
+        is_calibration=trial is not None and evaluation.is_calibration(settings),
+        unmeasured=unmeasured,
+        max_kl=settings.max_kl,
+        hint=_hint(card),
     )
-    reference = None
-    if unmeasurable:
-        warn(f"The release's quality is not measured: {unmeasurable}.")
-    else:
-        exact = list(exact_layout(sources, settings, source))
-        reference = Derived("measure_reference", exact, (digest_of(text), task))
-    return Folder([*models, *others], licence_files(sources, card), reference, facts)
+    return Folder(
+        [*models, *seeing, *_matrix(settings)],
+        licences | _template(settings),
+        documents=ReleaseDocuments(facts, qualities),
+        provenance=PROVENANCE,
+    )
 
 
 @contextmanager
@@ -96,21 +123,52 @@ def _sifted_warnings() -> Iterator[None]:
         sys.stderr.writelines(line for line in lines if "output/mmproj.gguf" not in line)
 
 
-def _model(sources: Sources, settings: Settings, name: str, model: GgufModel) -> Batch:
-    dtype, files = settings.dtype, release_files(sources, settings, name, model)
-    if by_llama_quantize(dtype, settings.tensor_types):
-        values = sum(math.prod(tensor.shape) for tensor in model.tensors)
-        if values * _LEAST_BITS.get(dtype[:3], _LEAST_BITS["iq1"]) / 8 > settings.max_file_size:
-            raise WeightmillError(
-                f"{min(files)} would be over max_file_size, and a file that llama-quantize makes "
-                f"cannot be split. Raise the limit, or take {dtype} out of quants."
-            )
-        files = {file: [quantized(exact, sources, settings)] for file, exact in files.items()}
-    return Batch(label(dtype), files, dtype)
+def _for_ollama(model: GgufModel) -> GgufModel:
+    if model.architecture not in WRITES_BOS:
+        return model
+    off = {Keys.Tokenizer.ADD_BOS: GGUFValue(False, GGUFValueType.BOOL)}
+    is_copied = Keys.General.ARCHITECTURE in model.fields
+    fields = {**model.fields, **off} if is_copied else model.fields
+    return replace(model, fields=fields, tokenizer={**model.tokenizer, **off})
+
+
+def _models(
+    sources: Sources, settings: Settings, name: str, model: GgufModel, *, has_peers: bool
+) -> tuple[dict[str, Batch], dict[str, str]]:
+    """By dtype, the models to make, and the named type that each fitted one is compared with."""
+    stem = f"{name}-CUSTOM" if settings.tensor_types else name
+
+    def batch(dtype: str) -> Batch:
+        return Batch(
+            label(dtype), release_files(sources, replace(settings, dtype=dtype), stem, model)
+        )
+
+    # A fitted type waits for a measurement, so the others are refused first.
+    made = {dtype: batch(dtype) for dtype in sorted(settings.quants, key=is_fitted)}
+    batches = {dtype: made[dtype] for dtype in settings.quants}
+    peers = {
+        dtype: sizes.named_peer(sources, settings, model, dtype, made[dtype].files)
+        for dtype in settings.quants
+        if has_peers and is_fitted(dtype)
+    }
+    return batches | {peer: batch(peer) for peer in peers.values() if peer not in made}, peers
+
+
+def _summaries(
+    settings: Settings, batches: Mapping[str, Batch], peers: Mapping[str, str], weights: int
+) -> Iterator[Model]:
+    for dtype, batch in batches.items():
+        yield Model(
+            label=batch.label,
+            files=tuple(batch.files) if dtype in settings.quants else (),
+            nbytes=sizes.file_bytes(batch.files),
+            bits_per_weight=8 * sizes.tensor_bytes(batch.files) / weights,
+            peer=label(peers[dtype]) if dtype in peers else None,
+        )
 
 
 def _projector(sources: Sources, settings: Settings, name: str) -> Iterator[Batch]:
-    if sources.opened["source"].config.get("model_type") in tuple(PROJECTORS):
+    if projector.has_projector(sources.opened["source"]):
         layout = projector.describe(sources, replace(settings, dtype="f16"))
         yield Batch("projector", {f"mmproj-{file_stem(name, 'f16')}.gguf": list(layout)})
 
@@ -118,51 +176,31 @@ def _projector(sources: Sources, settings: Settings, name: str) -> Iterator[Batc
 def _matrix(settings: Settings) -> Iterator[Batch]:
     if settings.imatrix is not None:
         layout = imatrix.matrix_layout(imatrix.read_matrix(Path(settings.imatrix)))
-        yield Batch("importance matrix", {imatrix.FILE_NAME: list(layout)})
+        yield Batch("importance matrix", {MATRIX: list(layout)})
 
 
-def _task(fields: Mapping[str, Any], architecture: str) -> tuple[Task, str | None]:
-    """What the model is for, and why it cannot be measured if it cannot."""
-    keys = (Keys.LLM.POOLING_TYPE, Keys.Attention.CAUSAL, Keys.LLM.DECODER_START_TOKEN_ID)
-    pooling, is_causal, start = (fields.get(key.format(arch=architecture)) for key in keys)
-    if pooling:
-        return "rerank" if pooling == PoolingType.RANK.value else "embed", None
-    if start is not None:
-        return "translate", "llama.cpp's tools cannot score an encoder-decoder"
-    if is_causal is False:
-        return "embed", "the model neither predicts the next token nor names a pooling"
-    return "generate", None
+def _template(settings: Settings) -> dict[str, bytes]:
+    """The publisher's own, which the source lacks and a download needs to be verified."""
+    return {TEMPLATE: Path(settings.chat_template).read_bytes()} if settings.chat_template else {}
 
 
-def _evaluation(sources: Sources, settings: Settings) -> tuple[str, bool]:
-    """The text, and whether the matrix was computed on it."""
-    if settings.evaluation is not None:
-        open_text(sources, "evaluation", settings.evaluation)
-    text = evaluation_text(settings.evaluation)
-    if not text.strip():
-        raise WeightmillError(f"The evaluation text {settings.evaluation} is empty.")
-    if settings.calibration is None:
-        return text, False
-    if is_same := text.split() == read_calibration(Path(settings.calibration)).split():
-        warn(
-            "The evaluation text is the calibration text, so the figures will flatter the files. "
-            "Set evaluation to a text that the matrix has not seen."
+def _tags(settings: Settings, fields: Mapping[str, Any]) -> list[str]:
+    return [
+        *("gguf", "llama.cpp"),
+        *(["imatrix"] if settings.imatrix else []),
+        *(["conversational"] if Keys.Tokenizer.CHAT_TEMPLATE in fields else []),
+    ]
+
+
+def _versions(sources: Sources, model: GgufModel, has_projector: bool) -> Iterator[str]:
+    if model.newer:
+        yield (
+            f"The files need a llama.cpp newer than build 9222, for `{model.architecture}`. "
+            "Ollama 0.24 may not run them."
         )
-    return text, is_same
+    if has_projector and PROJECTORS[sources.opened["source"].config["model_type"]].newer:
+        yield "The projector needs a llama.cpp newer than build 9222."
 
 
-def _rebuild(sources: Sources, settings: Settings) -> Iterator[tuple[str, str]]:
-    """Settings that give these weights. The matrix is the release's own, not computed again."""
-    for role in ("source", "adapter"):
-        if (given := getattr(settings, role)) is None:
-            continue
-        yield role, f"PATH/TO/{role.upper()}" if os.path.isabs(given) else given
-        hubs = (opened.hub for opened in sources.opened.values())
-        yield from ((REVISIONS[role], hub.commit) for hub in hubs if hub and hub.repo == given)
-    yield "quants", ",".join(label(dtype).lower() for dtype in settings.quants)
-    if settings.imatrix is not None:
-        yield "imatrix", imatrix.FILE_NAME
-    names = ("model_name", "tensor_types", "task", "context_length", "gguf_pre_tokenizer")
-    for name in (*names, "max_file_size"):
-        if (value := getattr(settings, name)) not in (getattr(Settings, name), ""):
-            yield name, " ".join(str(value).split()) if name == "tensor_types" else str(value)
+def _hint(card: Card) -> str | None:
+    return _NO_BASE if card.unconfirmed and not card.base_models else None

@@ -13,7 +13,9 @@ from weightmill.formats.cards.front import read_card
 from weightmill.formats.cards.licences import licence_files
 from weightmill.formats.gguf.naming import UNNAMED, model_name
 from weightmill.formats.inputs import Sources
+from weightmill.formats.rounding import rounded_twice
 from weightmill.formats.shards import json_file
+from weightmill.layout import Batch, Folder
 from weightmill.sources.checkpoints.names import CARD
 
 _CONFIG = re.compile(r"(.*/)?\w*config\w*\.json")
@@ -39,7 +41,9 @@ def publishable(sources: Sources, files: Mapping[str, bytes]) -> dict[str, bytes
     return public | licence_files(sources)
 
 
-def with_card(sources: Sources, files: Mapping[str, bytes], runtime: Runtime) -> dict[str, bytes]:
+def with_card(
+    sources: Sources, files: Mapping[str, bytes], runtime: Runtime, batches: Sequence[Batch] = ()
+) -> dict[str, bytes]:
     """As `publishable`, with a README.md. Call it last, so that it knows the accepted losses."""
     card, name = read_card(sources), model_name(sources.settings) or UNNAMED
     licences = licence_files(sources, card)
@@ -48,7 +52,7 @@ def with_card(sources: Sources, files: Mapping[str, bytes], runtime: Runtime) ->
         *markdown.opening(card, title, runtime.library, runtime.pipeline, tags),
         f"{runtime.name} weights of {markdown.subject(card, name)}. {runtime.summary}"
         + markdown.licence(card, licences),
-        *markdown.limits(caveats(sources)),
+        *markdown.limits(caveats(sources, batches)),
         "## Running",
         "In this folder:",
         markdown.commands(*runtime.commands),
@@ -57,10 +61,15 @@ def with_card(sources: Sources, files: Mapping[str, bytes], runtime: Runtime) ->
     return publishable(sources, files) | licences | {CARD: ("\n\n".join(blocks) + "\n").encode()}
 
 
-def caveats(sources: Sources) -> Iterator[str]:
+def caveats(sources: Sources, batches: Sequence[Batch]) -> Iterator[str]:
     """In Markdown, how the output that is being laid out differs from its source."""
     for loss, meaning in losses.taken().items():
         yield f"{markdown.text(meaning)} The publisher accepted this with `accept={loss}`."
+    packed = batches if sources.is_packed else ()
+    rounded = {b.label: said for b in packed if (said := rounded_twice(Folder([b], {})))}
+    if rounded:
+        some = "" if len(rounded) == len(batches) else f" This holds for {', '.join(rounded)}."
+        yield markdown.text(min(rounded.values()) + some)
 
 
 def without_local_names(name: str, content: bytes) -> bytes:

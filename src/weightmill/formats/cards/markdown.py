@@ -2,8 +2,9 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from html import escape
+from typing import Any
 from urllib.parse import quote
 
 import yaml
@@ -27,6 +28,10 @@ def commands(*lines: Sequence[str]) -> str:
     return f"{fence}sh\n{script}\n{fence}"
 
 
+def front_matter(matter: Mapping[str, Any]) -> str:
+    return f"---\n{yaml.safe_dump(matter, sort_keys=False, allow_unicode=True, width=1 << 30)}---"
+
+
 def opening(
     card: Card, title: str, library: str, pipeline: str | None, tags: Sequence[str]
 ) -> Iterator[str]:
@@ -43,7 +48,7 @@ def opening(
     }
     matter = {**resolved, **usual, **card.matter, **resolved}
     stated = {key: value for key, value in matter.items() if value not in (None, "", [])}
-    yield f"---\n{yaml.safe_dump(stated, sort_keys=False, allow_unicode=True, width=1 << 30)}---"
+    yield front_matter(stated)
     if card.text:
         yield card.text
     yield f"{'##' if card.text else '#'} {text(title)}"

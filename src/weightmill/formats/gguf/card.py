@@ -45,13 +45,11 @@ def published_model(model: GgufModel, settings: Settings, card: Card) -> GgufMod
     kept = {key: field for key, field in model.fields.items() if not _ORIGIN.fullmatch(key)}
     leading = (Keys.General.ARCHITECTURE, Keys.General.TYPE, Keys.General.NAME)
     first = {key: kept[key] for key in leading if key in kept}
-    fields = card_fields(card, _size(model), settings.tensor_types)
+    fields = _card_fields(card, _size(model), settings.tensor_types)
     return replace(model, fields=first | fields | kept)
 
 
-def card_fields(
-    card: Card, size: str = "", tensor_types: str | None = None
-) -> dict[str, GGUFValue]:
+def _card_fields(card: Card, size: str, tensor_types: str | None) -> dict[str, GGUFValue]:
     writer = GGUFWriter(None, "unused")  # It leaves out what is empty.
     writer.add_size_label(size)
     writer.add_license(",".join(card.licenses))

@@ -27,7 +27,8 @@ def model_name(settings: Settings) -> str | None:
 
 def file_stem(name: str, dtype: str) -> str:
     """By GGUF's naming convention, without what some system forbids in a file's name."""
-    plain = re.sub(r'[\s\x00-\x1f/\\:*?"<>|]+', "-", name.strip()).lstrip(".-")
+    visible = "".join(character if character.isprintable() else " " for character in name)
+    plain = re.sub(r'[ /\\:*?"<>|]+', "-", visible.strip()).lstrip(".-")
     if not plain or len(plain.encode(errors="replace")) > LONGEST_STEM:
         raise WeightmillError(
             f"model_name={name:.80} cannot name a file. Choose one of 1 to {LONGEST_STEM} bytes, "

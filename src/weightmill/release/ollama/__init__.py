@@ -1,0 +1,1 @@
+"""A Modelfile with which Ollama makes the prompts of the source's chat template."""
