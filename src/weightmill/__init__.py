@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from weightmill.api import Output, build
 
 __all__ = ["SNAKEFILE", "Error", "Output", "build"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:
