@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightmill import losses
 from weightmill.errors import WeightmillError, warn
+from weightmill.models.heads.by_name import with_deciding_card
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints import wrappers
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards, is_consolidated
@@ -19,14 +20,28 @@ from weightmill.sources.checkpoints.plain import plain_weights
 from weightmill.sources.hub.records import doubt
 from weightmill.sources.lora.adapter import adapted, merge
 from weightmill.sources.lora.base import base_of, is_adapter
+from weightmill.sources.lora.ends import Traits
 from weightmill.sources.tokenizers import overrides
 from weightmill.store.cache import Cache
+from weightmill.tensors.recipes.coded import Coded
 from weightmill.tensors.recipes.tensor import Tensor
+from weightmill.tensors.recipes.views import transpose
 
 if TYPE_CHECKING:
     from weightmill.models.decoder.model import Decoder
 
 Wanted = Callable[[Mapping[str, Any], Sequence[str]], Collection[str]]
+
+
+def _traits(config: Mapping[str, Any]) -> Traits:
+    from weightmill.models.reading.traits import traits_of
+
+    return traits_of(config)
+
+
+def _is_turned(tensor: Tensor) -> bool:
+    """Whether it may be a convolution with its channels last, as MLX has them."""
+    return len(tensor.shape) == 3 and tensor.shape[0] > tensor.shape[1] > tensor.shape[2] == 1
 
 
 class Sources:
@@ -46,7 +61,7 @@ class Sources:
 
             self.opened["source"] = replace(base, header_digest=parse(base.pap).header_digest)
             return base
-        source = base if self.adapter is None else adapted(base, self.adapter)
+        source = base if self.adapter is None else adapted(base, self.adapter, _traits(base.config))
         return overrides.with_chat(source, base, self.adapter, self.settings)
 
     @cached_property
@@ -104,19 +119,34 @@ class Sources:
 
     def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """The tensors that the model computes with: widened, and with the adapter merged."""
-        tensors = plain_weights(checkpoint)
+        tensors = self._restored(checkpoint, plain_weights(checkpoint))
         if self.adapter is None:
             return tensors
         if any(".experts." in name for name in self.adapter.tensors):
             tensors = with_blocks_widened(tensors)
         if is_consolidated(checkpoint):
-            from weightmill.models.mistral_consolidated import with_adapter
+            from weightmill.models.reading.registry import own_layout
 
-            merged = with_adapter(checkpoint, tensors, self.adapter)
+            merged = own_layout().with_adapter(checkpoint, tensors, self.adapter)
         else:
-            merged = merge(tensors, self.opened["source"].config, self.adapter)
+            config = self.opened["source"].config
+            merged = merge(tensors, config, self.adapter, _traits(config))
         self._adapted.update(each for name, each in merged.items() if each is not tensors.get(name))
         return merged
+
+    def _restored(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Without the changes that only the family's table can undo."""
+        if checkpoint.is_from_mlx or any(map(_is_turned, tensors.values())):
+            from weightmill.models.reading.from_mlx import from_mlx
+
+            return dict(from_mlx(checkpoint, tensors))
+        if self.is_packed and (traits := _traits(checkpoint.config)).in_out == "linears":
+            # A packed module is a Linear, whatever it took the place of.
+            ends = (f"{traits.embedding}.weight", f"{traits.head}.weight")
+            for name, tensor in tensors.items():
+                if isinstance(tensor, Coded) and not name.endswith(ends):
+                    tensors[name] = transpose(tensor)
+        return tensors
 
     @property
     def is_packed(self) -> bool:
@@ -180,6 +210,7 @@ class Sources:
         checkpoint = open_checkpoint(
             source, revision=revision, pins=self._pins, wanted=wanted, as_base=role != "adapter"
         )
+        checkpoint = with_deciding_card(checkpoint)
         if role not in self.opened or not self.opened[role].tensors:
             self._account_for_the_rest(role, checkpoint)
         if role not in self.opened or len(checkpoint.shards) > len(self.opened[role].shards):

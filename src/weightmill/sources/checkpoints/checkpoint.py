@@ -38,6 +38,7 @@ class Checkpoint:
     provisional: bool = False
     # Of a file that is its own config and tokenizer: the digest of all that is not its tensors.
     header_digest: str | None = None
+    is_from_mlx: bool = False  # as its headers say
     samples: Mapping[str, bytes] = field(default_factory=dict)  # see samples.py
     # What the files hold beside these tensors, such as a value head: a name of each kind.
     left_out: Mapping[str, str] = field(default_factory=dict)

@@ -8,8 +8,11 @@ from typing import Any
 from weightmill.errors import warn
 
 COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
-# Qwen3-Next and later, and MiMo.
-_NAMED = ("mtp.", "model.mtp.", "model.mtp_layers.")
+# Most families give these layers names of their own.
+_NAMED = (
+    *("mtp.", "model.mtp.", "model.mtp_layers.", "model.mtp_block."),
+    *("model.mtp_emb_norm.", "model.mtp_hidden_norm.", "model.mtp_linear_proj."),
+)
 # DeepSeek-V3 and GLM-4.5 go on numbering after the last ordinary layer.
 _NUMBERED = re.compile(r"(?:model\.)?(?:language_model\.)?(?:model\.)?layers\.(\d{1,9})\.")
 _TELLTALE = re.compile(r"mtp|nextn|eh_proj|enorm|hnorm", re.IGNORECASE)

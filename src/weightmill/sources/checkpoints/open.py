@@ -17,7 +17,6 @@ from weightmill.sources.checkpoints.files import read_json, reading
 from weightmill.sources.checkpoints.folder import list_below, list_folder, read_shards
 from weightmill.sources.checkpoints.index import assign, read_index
 from weightmill.sources.checkpoints.modules import module_files, read_modules
-from weightmill.sources.checkpoints.reranker import has_reranker_card, is_qwen3
 from weightmill.sources.checkpoints.samples import by_kind
 from weightmill.sources.checkpoints.shard import Headers
 from weightmill.sources.checkpoints.suggestions import similar_path
@@ -72,8 +71,8 @@ def open_checkpoint(
     request = _Request(wanted, as_base, with_weights)
     with _collector_paused():
         if is_hub_id(source):
-            return _with_deciding_card(_open_hub(source, revision, pins, request))
-        return _with_deciding_card(_open_local(source, request))
+            return _open_hub(source, revision, pins, request)
+        return _open_local(source, request)
 
 
 def with_file(checkpoint: Checkpoint, name: str) -> Checkpoint:
@@ -89,16 +88,6 @@ def with_file(checkpoint: Checkpoint, name: str) -> Checkpoint:
         return replace(checkpoint, provisional=True)
     watched = checkpoint.watched if checkpoint.hub else (*checkpoint.watched, path)
     return replace(checkpoint, companions={**checkpoint.companions, name: path}, watched=watched)
-
-
-def _with_deciding_card(checkpoint: Checkpoint) -> Checkpoint:
-    """A card that makes a reranker of the model is recorded and copied, as its config is."""
-    if not is_qwen3(checkpoint) or known.CARD not in checkpoint.listing:
-        return checkpoint
-    carded = with_file(checkpoint, known.CARD)
-    # Any other card is only watched, in case an edit makes it such a one.
-    companions = carded.companions if has_reranker_card(carded) else checkpoint.companions
-    return replace(carded, companions=companions)
 
 
 def _open_hub(repo: str, revision: str, pins: Path, request: _Request) -> Checkpoint:
@@ -276,6 +265,7 @@ def _read(place: _Place, weights: str | None, request: _Request) -> Checkpoint:
         shard_sizes={shard: header.file_size for shard, header in headers.items()},
         shadowing=frozenset(s for s, each in headers.items() if contents[s] != tuple(each.tensors)),
         samples=by_kind(cleaning.renamed(samples, place.label), tensors),
+        is_from_mlx=any(header.is_from_mlx for header in headers.values()),
         left_out=cleaning.left_out,
     )
 

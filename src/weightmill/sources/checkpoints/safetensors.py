@@ -24,13 +24,17 @@ _REMEDY = "Download or copy it again."
 def read_header(path: Path) -> dict[str, Stored]:
     """The file's tensors, in the order of their data."""
     with reading(path) as (file, size):
-        return read_safetensors(file, size, str(path), str(path))
+        return read_safetensors(file, size, str(path), str(path))[0]
 
 
-def read_safetensors(file: BinaryIO, size: int, label: str, path: str) -> dict[str, Stored]:
-    """The tensors of the file that is, or will be, at `path`."""
+def read_safetensors(
+    file: BinaryIO, size: int, label: str, path: str
+) -> tuple[dict[str, Stored], Any]:
+    """The tensors and the metadata of the file that is, or will be, at `path`."""
     length = _header_length(file.read(LENGTH_BYTES), size, label)
-    return _parse_header(file.read(length), size, label, path)
+    entries = parse_object(file.read(length), f"The header of {label}")
+    metadata = entries.pop("__metadata__", None)
+    return _placed(entries, LENGTH_BYTES + length, size, label, path), metadata
 
 
 def _header_length(start: bytes, file_size: int, label: str) -> int:
@@ -47,14 +51,13 @@ def _header_length(start: bytes, file_size: int, label: str) -> int:
     return length
 
 
-def _parse_header(header: bytes, file_size: int, label: str, path: str) -> dict[str, Stored]:
-    entries = parse_object(header, f"The header of {label}")
-    entries.pop("__metadata__", None)
+def _placed(
+    entries: dict[str, Any], data_start: int, file_size: int, label: str, path: str
+) -> dict[str, Stored]:
     if not is_unicode("".join(entries)):
         raise WeightmillError(f"{label} has a tensor name that is not Unicode. {_REMEDY}")
     spans = sorted(_span(name, entry, label) for name, entry in entries.items())
 
-    data_start = LENGTH_BYTES + len(header)
     tensors = {}
     position, previous = 0, ""
     for begin, end, name, dtype, shape in spans:

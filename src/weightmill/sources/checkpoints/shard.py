@@ -14,6 +14,7 @@ class Header(NamedTuple):
     tensors: Mapping[str, Tensor]
     file_size: int
     samples: Mapping[str, bytes]
+    is_from_mlx: bool
 
 
 Headers = dict[str, Header]  # by shard
@@ -22,5 +23,9 @@ Headers = dict[str, Header]  # by shard
 def read_shard(file: BinaryIO, size: int, label: str, path: str) -> Header:
     """The tensors of the file that is, or will be, at `path`."""
     tensors: Mapping[str, Tensor]
-    tensors = (read_pickle if is_pickle(path) else read_safetensors)(file, size, label, path)
-    return Header(tensors, size, read_samples(file, tensors))
+    if is_pickle(path):
+        tensors, metadata = read_pickle(file, size, label, path), None
+    else:
+        tensors, metadata = read_safetensors(file, size, label, path)
+    is_from_mlx = isinstance(metadata, dict) and metadata.get("format") == "mlx"
+    return Header(tensors, size, read_samples(file, tensors), is_from_mlx)

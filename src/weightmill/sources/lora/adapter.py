@@ -25,7 +25,7 @@ from weightmill.sources.checkpoints.names import (
 )
 from weightmill.sources.hub.client import download
 from weightmill.sources.lora.config import LoraConfig, read_lora_config
-from weightmill.sources.lora.ends import TIE_KEYS, Ends, doubtful_twins, find_ends
+from weightmill.sources.lora.ends import TIE_KEYS, Ends, Traits, doubtful_twins, find_ends
 from weightmill.sources.lora.experts import (
     is_listed,
     is_stacked,
@@ -41,8 +41,6 @@ from weightmill.tensors.recipes.lora import low_rank
 from weightmill.tensors.recipes.tensor import Tensor, constant
 from weightmill.tensors.recipes.views import concatenate, reshape, take, transpose
 
-# Their blocks store matrices (in, out). PEFT goes by the layer's class, whatever the config says.
-_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
 _CHECK_BASE = "Check that the source is the model that the adapter was trained on."
 _SAVE_ROWS = (
     "If the vocabulary was resized for training, save the adapter again with "
@@ -50,14 +48,16 @@ _SAVE_ROWS = (
 )
 
 
-def adapted(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+def adapted(base: Checkpoint, adapter: Checkpoint, traits: Traits | None = None) -> Checkpoint:
     """The base with the config and the small files that the merged model has."""
     lora = read_lora_config(adapter)
     config, parts = dict(base.config), sort_tensors(adapter, lora)
-    if base.hub and (twins := {end.name for end in doubtful_twins(base.tensors, config, parts)}):
+    if base.hub and (
+        twins := {end.name for end in doubtful_twins(base.tensors, config, parts, traits)}
+    ):
         holders = [shard for shard, names in base.shards.items() if twins.intersection(names)]
         download(base.hub, set(holders).intersection(base.remote.values()))
-    ends = find_ends(base.tensors, config, lora, parts)
+    ends = find_ends(base.tensors, config, lora, parts, traits)
     if ends and ends.new_rows not in (None, base.tensors[ends.embedding].rows):
         config = _with_field(config, ("vocab_size",), ends.new_rows)
     if ends and ends.was_tied and not ends.stays_tied:
@@ -88,11 +88,11 @@ def refuse_unsaved_rows(merged: Checkpoint, base: Checkpoint) -> None:
         )
 
 
-warn_of_unsaved_rows = refuse_unsaved_rows
-
-
 def merge(
-    tensors: Mapping[str, Tensor], config: Mapping[str, Any], adapter: Checkpoint
+    tensors: Mapping[str, Tensor],
+    config: Mapping[str, Any],
+    adapter: Checkpoint,
+    traits: Traits | None = None,
 ) -> dict[str, Tensor]:
     """The base's tensors with the adapter in them. Those it doesn't touch stay the same objects.
 
@@ -101,11 +101,11 @@ def merge(
     lora, problems = read_lora_config(adapter), Problems()
     parts = sort_tensors(adapter, lora)
     head = task_head(lora, parts)
-    ends = find_ends(tensors, config, lora, parts)
+    ends = find_ends(tensors, config, lora, parts, traits)
     merged = with_task_head(tensors, head) if head else dict(tensors)
     if ends and ends.was_tied and ends.head not in merged:
         merged[ends.head] = replace(merged[ends.embedding], name=ends.head)
-    names = BaseNames(merged)
+    names, is_in_out = BaseNames(merged), _is_stored_in_out(tensors, config, lora)
 
     def in_base(name: str) -> str:
         found = names.find(name)
@@ -139,14 +139,14 @@ def merge(
     for factors in filterfalse(is_listed, parts.factors):
         with problems.gathering():
             if is_stacked(factors):
-                merged |= merge_stacked(merged, names, factors, parts.factors, lora, config)
+                merged |= merge_stacked(merged, names, factors, parts.factors, lora)
                 continue
             if is_switched(factors):
                 merged |= merge_switched(merged, names, factors, lora)
                 continue
             name = in_base(f"{factors.module}.weight")
             is_end = ends is not None and name in (ends.embedding, ends.head)
-            flipped = _is_stored_in_out(config, lora) and not is_end
+            flipped = is_in_out and not is_end
             advice = f"{_SAVE_ROWS} {_CHECK_BASE}" if is_end else _CHECK_BASE
             merged[name] = _add_product(merged[name], factors, lora, flipped, advice)
             if factors.bias is not None:
@@ -243,8 +243,11 @@ def _with_tokens(base: Tensor, tokens: Tokens) -> Tensor:
     return take(concatenate([base, rows]), order)
 
 
-def _is_stored_in_out(config: Mapping[str, Any], lora: LoraConfig) -> bool:
-    if config.get("model_type") in _CONV1D_FAMILIES:
+def _is_stored_in_out(
+    tensors: Mapping[str, Tensor], config: Mapping[str, Any], lora: LoraConfig
+) -> bool:
+    """PEFT goes by the layer's class, and a Conv1D shows in the shape of the fused Q, K and V."""
+    if any(name.endswith(".c_attn.weight") and t.cols == 3 * t.rows for name, t in tensors.items()):
         return True
     # Only for a model whose layers transformers doesn't define is the flag all there is to go by.
     return lora.fan_in_fan_out and ("auto_map" in config or "model_type" not in config)

@@ -6,7 +6,6 @@ B that is e more than a multiple of the number of experts. A checkpoint may hold
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -27,8 +26,6 @@ _PARAMETERS = {
 }
 # Older releases saved the factors the other way round, which a square shape would hide.
 _CHECKED_PEFT = (0, 22)
-# They store experts (in, out), but a square matrix reaches PEFT as if it were (out, in).
-_UNDECLARED = ("llama4", "llama4_text", "qwen3_vl_moe")
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,6 @@ def merge_stacked(
     factors: Factors,
     others: Sequence[Factors],
     lora: LoraConfig,
-    config: Mapping[str, Any],
 ) -> dict[str, Tensor]:
     """The merged tensors. The adapter doesn't name the parameter, so its shapes must tell."""
     module = factors.module
@@ -83,7 +79,8 @@ def merge_stacked(
             continue
         flipped = _is_flipped(factors, experts)
         if flipped is None and (b.rows, a.cols) == experts.shape:
-            flipped = _square_is_flipped(layer, factors, others, lora, config)
+            has_biases = names.find(f"{module}.down_proj_bias") is not None
+            flipped = _square_is_flipped(layer, factors, others, lora, has_biases)
         if flipped is None:
             continue
         products = [
@@ -155,11 +152,12 @@ def _square_is_flipped(
     factors: Factors,
     others: Sequence[Factors],
     lora: LoraConfig,
-    config: Mapping[str, Any],
+    has_biases: bool,
 ) -> bool | None:
     """The layer's other parameter is never square too, so any factors of its show the way."""
     is_checked = lora.peft_version >= _CHECKED_PEFT
-    if is_checked and config.get("model_type") in _UNDECLARED:
+    # Of the experts that are stored (in, out), only those with biases say so to PEFT.
+    if is_checked and not has_biases:
         return False
     for other in others:
         for experts in layer.values() if other.module == factors.module else ():
