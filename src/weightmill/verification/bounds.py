@@ -12,7 +12,7 @@ from weightmill.tensors.recipes.affine import Packed
 from weightmill.tensors.recipes.ggml import Decoded
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.difference import Bound, largest
-from weightmill.verification.rounding import Quantised
+from weightmill.verification.rounding import RUN_VALUES, Quantised
 from weightmill.verification.scales import BF16_RELATIVE as BF16_RELATIVE
 from weightmill.verification.scales import F16_RELATIVE as F16_RELATIVE
 from weightmill.verification.scales import F16_SMALLEST as F16_SMALLEST
@@ -51,7 +51,7 @@ def tolerance(
         # The range of a group is at most twice its largest value.
         error = 2 / (2**values.bits - 1) + 4 * BF16_RELATIVE
         scales_of = partial(of_affine, values)
-        return Quantised(values.group_size, error, FAINT, scales_of, ordered=1 << 18)
+        return Quantised(values.group_size, error, FAINT, scales_of, ordered=RUN_VALUES)
     if encoding in SMALLEST:
         return Tolerance(partial(_rounded, ENCODINGS[encoding].error, SMALLEST[encoding]))
     if encoding == "q8":

@@ -1,4 +1,4 @@
-"""Holds an output's logits to the reference's. docs/verification.md measures the limits."""
+"""Holds an output's logits to the reference's. docs/verification.md explains the limits."""
 
 import math
 import re

@@ -9,10 +9,11 @@ import numpy as np
 from weightmill.dtypes import Array
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification import codes
-from weightmill.verification.difference import RUN_ELEMENTS, Difference, largest, of_values, windows
+from weightmill.verification.difference import Difference, largest, of_values, windows
 from weightmill.verification.scales import BF16_RELATIVE, Scales
 from weightmill.verification.slopes import FEWEST_ROWS, gain_of
 
+RUN_VALUES = 1 << 18  # at a time
 # No error is fed back into a fitted tensor's first column, nor into a grid type's first block.
 ANCHORS = 1
 MOST_FAR = 0.25  # the share of a fitted tensor's values that may be over a step from the source's
@@ -81,7 +82,7 @@ def check_rounding(true: Tensor, held: Tensor, kind: Quantised) -> Rounding:
 
 
 def _runs(true: Tensor, held: Tensor) -> Iterator[tuple[range, Array, Array]]:
-    height = max(1, RUN_ELEMENTS // true.cols)
+    height = max(1, RUN_VALUES // true.cols)
     for window in windows(true, held):
         source = true.read(window, range(true.cols))
         for top in range(0, len(window), height):

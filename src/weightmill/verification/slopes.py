@@ -14,7 +14,7 @@ from weightmill.tensors.recipes.tensor import Tensor
 
 BANDS = 4
 FEWEST_ROWS, WANTED_ROWS = 16, 128
-GAIN_VALUES, CHANGE_VALUES = 1 << 16, 1 << 19
+GAIN_VALUES, CHANGE_VALUES, MOST_VALUES = 1 << 16, 1 << 18, 1 << 21
 GROUP = 32  # the values under one scale, in most types
 # A column's importance goes about as this power of its squared error, in all of ggml's types.
 IMPORTANCE_POWER = -3
@@ -107,7 +107,9 @@ def _without_adapter(value: Any) -> Any:
 
 
 def _sample(tensor: Tensor, values: int) -> Array:
-    height = max(WANTED_ROWS, values // tensor.cols) // BANDS
+    height = max(
+        1, max(values, min(WANTED_ROWS * tensor.cols, MOST_VALUES)) // tensor.cols // BANDS
+    )
     bands = [range(tensor.rows)]
     if height * BANDS < tensor.rows:
         starts = (band * tensor.rows // BANDS for band in range(BANDS))

@@ -14,7 +14,7 @@ from weightmill.formats.gguf.source import gguf_files, is_gguf, read_pieces
 from weightmill.formats.gguf.write import source_model
 from weightmill.runtime import llama_cpp
 from weightmill.settings import Settings
-from weightmill.verification.behaviour import Subject
+from weightmill.verification.behaviour import Subject, proved
 from weightmill.verification.checks import Finding, NotRun, Plan, Recognised
 from weightmill.verification.declared import Declared, declared_by
 from weightmill.verification.folders import starts_with
@@ -28,6 +28,7 @@ from weightmill.verification.gguf.running import (
     task_of,
 )
 from weightmill.verification.gguf.tensors import COMPUTED, check_placed, count_weights, weights_of
+from weightmill.verification.gguf.unquantised import fields_in, unquantised
 from weightmill.verification.gguf.vocabulary import (
     chat_in,
     check_tokenizer,
@@ -35,7 +36,7 @@ from weightmill.verification.gguf.vocabulary import (
     spaced_after,
     table,
 )
-from weightmill.verification.logits import LIMITS
+from weightmill.verification.logits import LIMITS, UNLIMITED, limits_for
 from weightmill.verification.prompts import MOST_TOKENS, PROMPTS
 from weightmill.verification.reference import attempting, require_program
 from weightmill.verification.source import Rederived
@@ -127,10 +128,16 @@ def projector_plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
     from weightmill.verification.gguf.picture import check_picture
 
     model = projector_model(sources, settings)
-    return {
-        **_static_checks(model, cache(partial(_read, path)), Declared(), sources, settings),
-        "picture": partial(check_picture, path, sources, settings),
-    }
+    file = cache(partial(_read, path))
+
+    def picture() -> Finding:
+        own = check_picture(path, sources, settings)
+        if limits_for(*(weight.encoding for weight in file()[1].values())) != UNLIMITED:
+            return own
+        with unquantised(fields_in(path), model) as widened:
+            return proved(own, check_picture(widened, sources, settings))
+
+    return {**_static_checks(model, file, Declared(), sources, settings), "picture": picture}
 
 
 def _static_checks(
