@@ -10,6 +10,7 @@ from support import build, settings_for
 from tokenizers import Tokenizer
 
 from weightmill.formats.inputs import Sources
+from weightmill.losses import accepting
 from weightmill.targets import verified_with
 from weightmill.verification.checks import run
 from weightmill.verification.source import Rederived
@@ -33,8 +34,9 @@ def verified(folder, target, built_from=None, **settings):
 def checked(folder, target, name, path=None, **settings):
     """One check alone, of `path` or of what now stands at `<folder>/output/<target>`."""
     resolved = settings_for(folder, **settings)
-    plan = plan_for(target, path or folder / "output" / target, Rederived(resolved), resolved)
-    return run(name, plan[name])
+    with accepting(resolved.accept):
+        plan = plan_for(target, path or folder / "output" / target, Rederived(resolved), resolved)
+        return run(name, plan[name])
 
 
 def check(document, name):
@@ -141,6 +143,7 @@ def static_checks(folder, target, path, **settings):
     resolved = settings_for(folder, **settings)
     sources = Rederived(resolved)
 
+    @accepting(resolved.accept)
     def failing():
         plan = plan_for(target, path, sources, resolved)
         quick = [n for n in ("indexes", "configuration", "vocabulary", "tensors") if n in plan]

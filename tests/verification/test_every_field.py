@@ -144,7 +144,7 @@ def test_a_gguf_field_may_be_absent_only_if_llama_cpp_does_the_same(tmp_path):
     text = "In 1848 the mill stood."
     expected = llama_cpp.evaluate(path, text)
     for key in passed:
-        assert not re.search("token_id|sampling|chat_template($|\\.)", key)
+        assert not re.search("token_id$|sampling|chat_template($|\\.)", key), key
         path.write_bytes(without[key])
         ids, logits = llama_cpp.evaluate(path, text)
         assert (ids, logits.tobytes()) == (expected[0], expected[1].tobytes()), key

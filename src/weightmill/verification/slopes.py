@@ -107,9 +107,8 @@ def _without_adapter(value: Any) -> Any:
 
 
 def _sample(tensor: Tensor, values: int) -> Array:
-    height = max(
-        1, max(values, min(WANTED_ROWS * tensor.cols, MOST_VALUES)) // tensor.cols // BANDS
-    )
+    values = max(values, min(WANTED_ROWS * tensor.cols, MOST_VALUES))
+    height = max(1, values // tensor.cols // BANDS)
     bands = [range(tensor.rows)]
     if height * BANDS < tensor.rows:
         starts = (band * tensor.rows // BANDS for band in range(BANDS))

@@ -34,8 +34,8 @@ _NCNN = Checks("verification.ncnn", _TEXT)
 # A file is offered to each in this order, so the formats that say most of themselves come first.
 CHECKS = {
     "model.pap": Checks("verification.pap", (*_TEXT, "jinja2")),
-    "adapter.gguf": Checks("verification.gguf.adapter", _GGUF, _LLAMA_CPP),
     "model.gguf": Checks("verification.gguf.model", _GGUF, _LLAMA_CPP),
+    "adapter.gguf": Checks("verification.gguf.adapter", _GGUF, _LLAMA_CPP),
     "mmproj.gguf": Checks("verification.gguf.model", _GGUF, (_MTMD,), "projector_plan"),
     "release": Checks("verification.release", _GGUF, (*_LLAMA_CPP, _MTMD, *_OLLAMA)),
     "mlx": Checks("verification.mlx", (*_FOLDER, "mlx", "mlx-lm")),

@@ -57,6 +57,8 @@ def recognise(path: Path, settings: Settings) -> Recognised | None:
     number = fields.get(Keys.General.FILE_TYPE)
     label = labels.get(number, "unknown") if type(number) is int else "unknown"
     shown = {"dtype": str(fields.get(FITTED, "q8" if label == "q8_0" else label))}
+    if str(fields.get(Keys.General.TYPE)) == "adapter":
+        return Recognised("adapter.gguf", shown)
     return Recognised("mmproj.gguf" if architecture == "clip" else "model.gguf", shown)
 
 
