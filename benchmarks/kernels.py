@@ -16,6 +16,7 @@ from benchmarks.bench import Bench
 from benchmarks.rows import Row
 from tests.ggml_library import ggml_quantize
 from weightmill.dtypes import NUMPY, Array
+from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels.affine import quantize_affine
 from weightmill.tensors.kernels.backend import twin_reason
 from weightmill.tensors.kernels.cast import cast
@@ -32,6 +33,7 @@ UNIT = "ps a value"
 FP8, AFFINE = "FP8 to BF16", "BF16 to 4-bit affine"
 # The encodings that search for their scales: always, and only with an importance matrix.
 SEARCHING = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
+GRIDS = tuple(name for name, kind in ENCODINGS.items() if kind.kernel == "grids")
 SEARCHING_WITH_MATRIX = ("q4_0", "q4_1", "q5_0", "q5_1")
 # Bits in a vector: their name, and the target for q4_k and q5_k. That of the others is 4.
 VECTORS = {512: ("AVX-512", 12), 256: ("AVX2", 7), 128: ("128-bit vectors", None)}
@@ -102,7 +104,7 @@ def _against_ggml(band: Array, repeats: int) -> list[Row]:
     widths = [bits for bits in (512, 256) if limit_vectors(bits) == bits] or [128]
     importance = np.random.default_rng(0).lognormal(0, 1, COLUMNS).astype(np.float32)
     cases: list[tuple[str, Array | None]] = [(encoding, None) for encoding in SEARCHING]
-    cases += [(encoding, importance) for encoding in (*SEARCHING, *SEARCHING_WITH_MATRIX)]
+    cases += [(encoding, importance) for encoding in (*SEARCHING, *SEARCHING_WITH_MATRIX, *GRIDS)]
     clock, rows = partial(_time, rows=len(band), repeats=repeats), []
     for encoding, weights in cases:
         ours = partial(quantize, encoding=encoding, importance=weights)

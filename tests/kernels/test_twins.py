@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import (
     FLOATS,
@@ -20,6 +20,7 @@ from weightmill.dtypes import NUMPY
 from weightmill.errors import WeightmillError
 from weightmill.tensors.kernels.affine import BITS, GROUP_SIZES, quantize_affine
 from weightmill.tensors.kernels.cast import cast
+from weightmill.tensors.kernels.compressed import SCHEMES, compress
 from weightmill.tensors.kernels.fp8 import widen_fp8
 from weightmill.tensors.kernels.ggml import quantize_q4_0, quantize_q8_0
 from weightmill.tensors.kernels.lora import add_low_rank
@@ -113,3 +114,13 @@ def test_columns_of_a_file_and_a_file_that_ends_too_soon(tmp_path):
     os.truncate(path, 3 + 2 * (49 * 30 + 10))
     with pytest.raises(WeightmillError, match="ends inside m"):
         stored.read(range(4, 50), range(7, 19))
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+@settings(seeded, max_examples=100)
+@given(data=st.data(), overall=st.sampled_from([1.0, 21.5, 7168.0, 3e6]))
+def test_compress(name, data, overall):
+    scheme = SCHEMES[name]
+    widths = st.integers(1, 300) if scheme.bits == 8 else st.sampled_from([128, 384])
+    shape = data.draw(st.tuples(st.sampled_from([1, 3, 130]), widths))
+    assert_c_equals_twin(compress, data.draw(arrays(shape, FLOATS[1:])), scheme, overall)
