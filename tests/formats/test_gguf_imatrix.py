@@ -19,12 +19,11 @@ from gguf_sources import (
     write_model,
 )
 from models import TEXT, tiny_model
-from support import require, settings_for
+from support import build, require, settings_for
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf.write import describe
 from weightmill.formats.inputs import Sources
-from weightmill.runtime.llama_quantize import compute_imatrix
 
 SHAPES = low(shapes_of([dense(), sparse(3)]), 2)
 UP = "blk.0.ffn_up.weight"
@@ -185,12 +184,14 @@ def test_a_computed_matrix_holds_no_path_and_gives_the_file_of_llama_quantize(ch
     for name, data in (("plain", text), ("from windows", "\ufeff" + text.replace("\n", "\r\n"))):
         (folder := tmp_path / name).mkdir()
         (folder / "notes.txt").write_bytes(data.encode())
-        compute_imatrix(model, folder / "notes.txt", folder / "imatrix.gguf", 1)
-        results.append((folder / "imatrix.gguf").read_bytes())
+        computed = build(
+            folder, "imatrix.gguf", source=checkpoint, calibration=folder / "notes.txt"
+        )
+        results.append(computed.read_bytes())
     assert results[0] == results[1]
     assert tmp_path.name.encode() not in results[0]
-    assert fields_of(folder / "imatrix.gguf")["imatrix.datasets"] == ["notes.txt"]
-    matrix = shutil.copy(folder / "imatrix.gguf", model.with_name("imatrix.gguf"))
+    assert fields_of(computed)["imatrix.datasets"] == ["notes.txt"]
+    matrix = shutil.copy(computed, model.with_name("imatrix.gguf"))
     theirs = llama_quantize(model, "q4_k_m", "--imatrix", matrix.name).read_bytes()
     assert write_gguf(checkpoint, dtype="q4_k_m", imatrix=matrix).read_bytes() == theirs
 
@@ -198,9 +199,11 @@ def test_a_computed_matrix_holds_no_path_and_gives_the_file_of_llama_quantize(ch
 def test_jsonl_gives_the_matrix_of_its_text(checkpoint, tmp_path):
     (tmp_path / "plain").write_text((TEXT + "\n\n") * 4)
     (tmp_path / "lines").write_text((json.dumps({"text": TEXT}) + "\n") * 4)
-    for name in ("plain", "lines"):
-        compute_imatrix(write_gguf(checkpoint), tmp_path / name, tmp_path / f"{name}.gguf", 1)
-    assert data_of(tmp_path / "plain.gguf") == data_of(tmp_path / "lines.gguf")
+    plain, lines = (
+        data_of(build(tmp_path, "imatrix.gguf", source=checkpoint, calibration=tmp_path / name))
+        for name in ("plain", "lines")
+    )
+    assert plain == lines
 
 
 @pytest.mark.parametrize(
@@ -215,4 +218,4 @@ def test_jsonl_gives_the_matrix_of_its_text(checkpoint, tmp_path):
 def test_a_text_that_cannot_calibrate_is_refused(checkpoint, tmp_path, data, message):
     (tmp_path / "notes.txt").write_bytes(data)
     with pytest.raises(WeightmillError, match=message):
-        compute_imatrix(write_gguf(checkpoint), tmp_path / "notes.txt", tmp_path / "matrix", 1)
+        build(tmp_path, "imatrix.gguf", source=checkpoint, calibration=tmp_path / "notes.txt")

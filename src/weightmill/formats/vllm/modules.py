@@ -1,15 +1,18 @@
 """Which matrices of a checkpoint are quantised, and which of them vLLM joins into one layer.
 
-This goes by the names that transformers gives to the parts of any model.
+A family's table says which are not plain matrices. For any other model, transformers' names do.
 """
 
+import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from weightmill.dtypes import FLOATS
-from weightmill.errors import WrongTarget
+from weightmill.errors import WeightmillError, WrongTarget
+from weightmill.models.reading.linears import linear_layers
+from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import mtp_prefixes
 from weightmill.tensors.kernels.compressed import Scheme
 from weightmill.tensors.recipes.tensor import Tensor
@@ -68,11 +71,15 @@ class Modules:
     ignore: list[str]  # for the config
 
 
-def modules_of(tensors: Mapping[str, Tensor], config: Mapping[str, Any], scheme: Scheme) -> Modules:
+def modules_of(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], scheme: Scheme) -> Modules:
     _refuse_transposed(tensors)
-    mtp = mtp_prefixes(config, tensors)
-    own = {n: t for n, t in tensors.items() if not n.startswith(mtp) and not _TOWER.search(n)}
-    stacks = {name: _stack(name, own) for name in own if _is_stack(name, own)}
+    mtp, kept = mtp_prefixes(checkpoint.config, tensors), _kept_by_table(checkpoint, tensors)
+    own = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not (name in kept or name.startswith(mtp) or _TOWER.search(name))
+    }
+    stacks = {name: _stack(name, own) for name in own if _is_stack(name, tensors)}
     experts = {
         n: m for each in stacks.values() for expert in each.experts for n, m in expert.items()
     }
@@ -92,6 +99,13 @@ def modules_of(tensors: Mapping[str, Tensor], config: Mapping[str, Any], scheme:
 
 def is_routed(module: str) -> bool:
     return _EXPERT.fullmatch(module) is not None
+
+
+def _kept_by_table(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Collection[str]:
+    # What a table says against a config concerns the runtimes that do not read that config.
+    with suppress(WeightmillError), redirect_stderr(io.StringIO()):
+        return linears.kept if (linears := linear_layers(checkpoint, tensors)) else ()
+    return ()
 
 
 def _refuse_transposed(tensors: Mapping[str, Tensor]) -> None:

@@ -37,7 +37,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     plain = {name: shards.member(name, each, unadapted.get(name)) for name, each in weights.items()}
     # Scales are computed in the type that a matrix has in output/bf16.
     typed = {n: rounded(each, plain[n].dtype.replace("F64", "F32")) for n, each in weights.items()}
-    modules = modules_of(typed, checkpoint.config, SCHEMES[scheme])
+    modules = modules_of(checkpoint, typed, SCHEMES[scheme])
     _report_floats(modules, scheme)
     feedback = _feedback(sources, settings, modules)
 
@@ -59,7 +59,8 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     files[shards.INDEX] = shards.index(checkpoint, weight_map, sum(nbytes(m.data) for m in members))
     declared = {KEY: quantization_config(scheme, modules.ignore)}
     files[CONFIG] = shards.json_file(json.loads(files[CONFIG]) | declared)
-    return Folder(batches, with_card(sources, files, _runtime(scheme, modules, bool(feedback))))
+    runtime = _runtime(scheme, modules, bool(feedback))
+    return Folder(batches, with_card(sources, files, runtime, batches))
 
 
 def transformers_reads(scheme: str, modules: Modules) -> bool:
@@ -78,7 +79,7 @@ def _check_source(checkpoint: Checkpoint) -> None:
 
 
 def _report_floats(modules: Modules, scheme: str) -> None:
-    if stack := next((name for name in modules.tensors if name.endswith("_proj_bias")), None):
+    if stack := next((name for name in modules.tensors if name.endswith(".down_proj_bias")), None):
         warn(f"The experts stay in floats: with biases, as in {stack}, they load only as a stack.")
     if not modules.uneven and not modules.joined:
         raise WrongTarget(

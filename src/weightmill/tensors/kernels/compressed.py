@@ -55,7 +55,8 @@ def compress(matrix: Array, scheme: Scheme, overall: float = 1.0) -> tuple[Array
     scales = cast(peaks / np.float32(scheme.top), matrix.dtype)
     steps = cast(scales, F32)
     if scheme.codes == FP4:
-        scales = _as_fp8(steps * np.float32(overall))
+        with np.errstate(over="ignore"):
+            scales = _as_fp8(steps * np.float32(overall))
         raw(scales)[raw(scales) == 0] = np.array(_SMALLEST_FP4_SCALE, E4M3).view(np.uint8)
         values = np.arange(128, dtype=np.uint8).view(E4M3).astype(F32)
         steps = (values / np.float32(overall)).take(scales.view(np.uint8))

@@ -58,7 +58,9 @@ class Decoded(Tensor):
         from gguf import GGMLQuantizationType, dequantize
 
         try:
-            return dequantize(data, GGMLQuantizationType[self.encoding.upper()])
+            # As one row, or gguf would decode 16 at a time.
+            values = dequantize(data.reshape(1, -1), GGMLQuantizationType[self.encoding.upper()])
+            return values.reshape(len(data), -1)
         except NotImplementedError:
             raise WeightmillError(
                 f"{self.name} is stored as {self.encoding}, which the gguf package cannot decode."
