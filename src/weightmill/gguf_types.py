@@ -92,7 +92,3 @@ def fitting(encoding: str, cols: int) -> str:
 
 def is_fitted(dtype: str) -> bool:
     return dtype.startswith("fit-")
-
-
-def by_llama_quantize(dtype: str, tensor_types: str | None) -> bool:
-    return False

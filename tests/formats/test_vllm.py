@@ -266,12 +266,29 @@ def test_towers_and_mtp_layers_stay_and_are_ignored(dense, tmp_path):
 
 def test_shapes_that_vllm_cannot_take_stay_in_floats(tmp_path, capsys):
     source = made("llama", tmp_path / "source", intermediate_size=208)
-    for scheme, kept in (("w4a16", ["down"]), ("fp8_block", ["gate", "up"])):
+    for scheme, kept in (("w4a16", ["down"]), ("fp8_block", ["down", "gate", "up"])):
         folder = build(tmp_path, "vllm", source=source, scheme=scheme)
         assert f"{len(kept)} of 7 matrices stay in floats" in capsys.readouterr().err
         assert config_of(folder)["ignore"][2:] == [rf"re:.*\.mlp\.{n}_proj$" for n in kept]
         assert_same(tensors_in(folder), compressed(tensors_in(source), config_of(folder)))
         assert_passed(judge(tmp_path, "vllm", source=source, scheme=scheme))
+
+
+def test_experts_that_are_too_narrow_all_stay_in_floats(tmp_path, capsys):
+    source = made("qwen3_moe", tmp_path / "source", moe_intermediate_size=64)
+    folder = build(tmp_path, "vllm", source=source, scheme="w4a16")
+    assert "stay in floats" in capsys.readouterr().err
+    assert_same(tensors_in(folder), compressed(tensors_in(source), config_of(folder)))
+    assert f"{LAYER}mlp.experts.0.up_proj.weight" in tensors_in(folder)
+    assert_passed(judge(tmp_path, "vllm", source=source, scheme="w4a16"))
+
+
+def test_the_last_rows_may_be_a_short_block(dense, tmp_path):
+    source, name = shutil.copytree(dense, tmp_path / "source"), f"{LAYER}self_attn.v_proj.weight"
+    edit_shard(source / "model.safetensors", lambda t: t.update({name: t[name].repeat(2, 1)[:200]}))
+    folder = build(tmp_path, "vllm", source=source, scheme="fp8_block")
+    assert tensors_in(folder)[f"{name}_scale"].shape == (2, 2)
+    assert_same(tensors_in(folder), compressed(tensors_in(source), config_of(folder)))
 
 
 def test_what_has_nothing_to_quantise_is_refused(tmp_path):

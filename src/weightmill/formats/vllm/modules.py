@@ -162,10 +162,9 @@ def _joined(modules: Collection[str]) -> dict[str, tuple[str, ...]]:
 
 
 def _fits(scheme: Scheme, matrices: list[Tensor]) -> bool:
-    """A block of FP8 may be short, unless vLLM joins another matrix below it."""
-    if scheme.bits == 4:
-        return all(matrix.cols % (scheme.group or 1) == 0 for matrix in matrices)
-    return all(matrix.rows % scheme.height == 0 for matrix in matrices[:-1])
+    """The last rows may be a short block, unless vLLM joins another matrix below them."""
+    has_whole_groups = all(matrix.cols % (scheme.group or 1) == 0 for matrix in matrices)
+    return has_whole_groups and all(matrix.rows % scheme.height == 0 for matrix in matrices[:-1])
 
 
 def _ignored(

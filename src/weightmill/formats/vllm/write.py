@@ -65,8 +65,13 @@ def describe(sources: Sources, settings: Settings) -> Folder:
 
 def transformers_reads(scheme: str, modules: Modules) -> bool:
     """It widens experts itself, rightly in two schemes, and finds them only as they were saved."""
-    has_experts = any(map(is_routed, modules.joined))
-    return not has_experts or (scheme in ("fp8_dynamic", "w4a16") and not modules.stacks)
+    if any(map(is_routed, modules.joined)):
+        return scheme in ("fp8_dynamic", "w4a16") and not modules.stacks
+    # With packed weights, it takes every single expert for packed.
+    has_floats = any(
+        is_routed(each) and each + WEIGHT in modules.tensors for each in modules.uneven
+    )
+    return not has_floats or SCHEMES[scheme].bits == 8
 
 
 def _check_source(checkpoint: Checkpoint) -> None:
@@ -90,7 +95,7 @@ def _report_floats(modules: Modules, scheme: str) -> None:
     block = SCHEMES[scheme]
     cause = f"groups of {block.group} do not divide their width"
     if block.height > 1:
-        cause = f"vLLM joins them, and their rows are not whole blocks of {block.height}"
+        cause = f"they are not whole blocks of {block.height} by {block.group}"
     said = f"{cause}, as with {min(modules.uneven)}. scheme=fp8_dynamic takes any shape."
     if not modules.joined:
         raise WeightmillError(f"scheme={scheme} can hold none of the source's matrices: {said}")
