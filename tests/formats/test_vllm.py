@@ -286,6 +286,7 @@ def test_experts_that_are_too_narrow_all_stay_in_floats(tmp_path, capsys):
 def test_the_last_rows_may_be_a_short_block(dense, tmp_path):
     source, name = shutil.copytree(dense, tmp_path / "source"), f"{LAYER}self_attn.v_proj.weight"
     edit_shard(source / "model.safetensors", lambda t: t.update({name: t[name].repeat(2, 1)[:200]}))
+    edit_json(source / "config.json", lambda config: config.update(model_type="without_a_table"))
     folder = build(tmp_path, "vllm", source=source, scheme="fp8_block")
     assert tensors_in(folder)[f"{name}_scale"].shape == (2, 2)
     assert_same(tensors_in(folder), compressed(tensors_in(source), config_of(folder)))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ _IN_LAYER = re.compile(r"((?:enc\.)?blk)\.([0-9]{1,9})\.(.+)")
 _HEAD_LENGTHS = [f"attention.{kind}_length" for kind in ("key", "value")]
 
 
-class _Fields(NamedTuple):
+@dataclass(frozen=True)
+class _Fields:
     architecture: str
     values: Mapping[str, Any]
 
@@ -30,10 +32,10 @@ class _Claim(NamedTuple):
     """What a field says of one axis of a tensor."""
 
     key: str
-    count: int
+    number: int
     name: str
     axis: int
-    factors: tuple[int, ...] = (1,)  # The axis is the count times any of these.
+    factors: tuple[int, ...] = (1,)  # The axis is the number times any of these.
 
 
 def disagreement(architecture: str, values: Mapping[str, Any], shapes: Shapes) -> str | None:

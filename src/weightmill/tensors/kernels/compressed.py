@@ -16,6 +16,7 @@ F32, E4M3 = NUMPY["F32"], NUMPY["F8_E4M3"]
 FP8, INT4, FP4 = range(3)  # `enum format` in compressed.c
 LARGEST_FP8 = 448
 _SMALLEST_FP4_SCALE = 0.125  # in place of zero
+_EPSILON = {F32: 2.0**-23, NUMPY["F16"]: 2.0**-10, NUMPY["BF16"]: 2.0**-7}  # likewise
 
 
 class Scheme(NamedTuple):
@@ -61,7 +62,7 @@ def compress(matrix: Array, scheme: Scheme, overall: float = 1.0) -> tuple[Array
         values = np.arange(128, dtype=np.uint8).view(E4M3).astype(F32)
         steps = (values / np.float32(overall)).take(scales.view(np.uint8))
     elif not steps.all():
-        steps = np.where(steps == 0, np.float32(ml_dtypes.finfo(matrix.dtype).eps), steps)
+        steps = np.where(steps == 0, np.float32(_EPSILON[matrix.dtype]), steps)
         scales = cast(steps, matrix.dtype)
     return _codes(matrix, steps.repeat(scheme.height, axis=0)[:rows], scheme.codes, group), scales
 
@@ -71,7 +72,7 @@ def overall_scale(peak: float, dtype: np.dtype[np.generic]) -> float:
     with np.errstate(all="ignore"):
         # In F16 it overflows under 0.042. llm-compressor then takes 1, and most scales underflow.
         for kind in (dtype, F32):
-            inverse = np.float32(1) / np.float32(max(peak, float(ml_dtypes.finfo(kind).tiny)))
+            inverse = np.float32(1) / np.float32(peak)
             scale = (inverse.astype(kind).astype(F32) * np.float32(6 * LARGEST_FP8)).astype(kind)
             if np.isfinite(scale):
                 return float(scale)
@@ -118,5 +119,5 @@ def _codes_twin(matrix: Array, steps: Array, codes: int) -> Array:
     low, high = (-LARGEST_FP8, LARGEST_FP8) if codes == FP8 else (-8, 7)
     rounded = quotients.clip(low, high).astype(matrix.dtype).astype(F32)
     if codes == FP8:
-        return rounded.astype(E4M3).view(np.uint8)
+        return np.asarray(rounded, E4M3).view(np.uint8)
     return paired((np.rint(rounded) + 8).astype(np.uint8))

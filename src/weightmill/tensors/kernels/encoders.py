@@ -31,6 +31,7 @@ from weightmill.tensors.kernels.searches import (
 )
 
 Fields = list[Array]
+_DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12], F)
 WITH_IMPORTANCE = Trials(-0.9, 0.05, 37)
 WITHOUT = {2: Trials(-0.5, 0.1, 16, False), 4: Trials(-1, 0.1, 21), 5: Trials(-0.5, 0.1, 16)}
 
@@ -195,11 +196,11 @@ def _ternary(in_trits: bool, rows: Array, importance: Array | None) -> Fields:
     codes = 1 + (scaled >= 0.5).astype(np.int32) - (scaled <= -0.5)
     if not in_trits:
         return [packed(codes, 2, 32), as_half(d)[0]]
-    fields = []
+    fields: Fields = []
     for part, nbytes in zip(np.split(codes, [160, 240]), (32, 16, 4), strict=True):
         # Five digits in base 3, as a fraction of 256 that is rounded up.
         digits = part.reshape(-1, nbytes, len(d))
-        number = sum(digit * 3 ** (4 - place) for place, digit in enumerate(digits))
+        number = (digits * 3 ** (4 - np.arange(len(digits)))[:, None, None]).sum(axis=0)
         fields.append((number * 256 + 242) // 243)
     return [*fields, as_half(d)[0]]
 
@@ -210,7 +211,7 @@ def _mxfp4(rows: Array, importance: Array | None) -> Fields:
     # ggml floors log2f, which rounds up to a whole number from just below a power of two.
     rounds_up = above.astype(F) - (F(1) - fraction) * F(1.442695) == above
     exponent = np.minimum(np.where(fraction == 0, 0, (above + rounds_up + 124) & 0xFF), 254)
-    levels = F([0, 1, 2, 3, 4, 6, 8, 12])[:, None, None] * np.ldexp(F(1), exponent - 128)
+    levels = _DOUBLED_FP4[:, None, None] * np.ldexp(F(1), exponent - 128)
     codes = np.abs(levels - np.abs(x)).argmin(axis=0)
     return [exponent[None], packed(codes | ((codes != 0) & (x < 0)) << 3, 4, 16)]
 

@@ -41,8 +41,7 @@ def _odd_scales(steps: Array, top: int) -> tuple[Array, Array, Array]:
 
 def _joined(parts: Array, bits: int, count: int) -> Array:
     """Each `count` rows as one, with the first in the lowest bits."""
-    joined: Array = sum(parts[i::count].astype(np.int64) << bits * i for i in range(count))
-    return joined
+    return reduce(np.add, (parts[i::count].astype(np.int64) << bits * i for i in range(count)))
 
 
 def _bytes(numbers: Array, each: int) -> Array:

@@ -20,6 +20,7 @@ SPAN_COUNT_BITS = 12
 SHIFT = F(0.125)
 # A list holds the points at so many of the least distances.
 _SHELLS = {"iq1_s": 3, "iq2_xxs": 2, "iq2_xs": 2, "iq2_s": 1, "iq3_xxs": 2, "iq3_s": 3}
+_TERNARY = np.array([-1, 0, 1], F)
 _POINTS_AT_ONCE = 729
 
 
@@ -51,8 +52,7 @@ def _bits(run: int) -> int:
 
 def point_of(levels: Array) -> Array:
     bits = _bits(len(levels))
-    point: Array = sum(level.astype(np.int32) << bits * i for i, level in enumerate(levels))
-    return point
+    return reduce(np.add, (level.astype(np.int32) << bits * i for i, level in enumerate(levels)))
 
 
 def levels_of(points: Array, run: int) -> Array:
@@ -221,10 +221,10 @@ def _best_split(x: Array, w: Array, order: Array) -> tuple[Array, Array, Array, 
 
     def sums(first: int, second: int, down: int) -> tuple[Array, Array]:
         if size == 16:
-            levels = F([-1, 0, 1]).repeat([first, second - first, size - second])[:, None, None]
+            levels = _TERNARY.repeat([first, second - first, size - second])[:, None, None]
             codes = levels + np.where(down >> (order < 8) & 1, -SHIFT, SHIFT)
             return total(w * codes * x), total(w * codes * codes)
-        codes = (F([-1, 0, 1]) + (-SHIFT if down else SHIFT))[:, None, None]
+        codes = (_TERNARY + (-SHIFT if down else SHIFT))[:, None, None]
         of_wx, of_w = (np.diff(each[[0, first, second, size]], axis=0) for each in (wx, ws))
         return reduce(np.add, of_wx * codes), reduce(np.add, of_w * codes * codes)
 
