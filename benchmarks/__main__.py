@@ -11,6 +11,7 @@ from benchmarks.generated import embedding, fp8, scale, shards
 from benchmarks.kernels import kernels
 from benchmarks.published import experts, families, granite, mlx, smollm2
 from benchmarks.quantised import quants
+from benchmarks.vllm import vllm
 
 GROUPS = {
     group.__name__: group
@@ -18,6 +19,7 @@ GROUPS = {
         quants,
         granite,
         mlx,
+        vllm,
         experts,
         smollm2,
         families,
@@ -28,7 +30,7 @@ GROUPS = {
         kernels,
     )
 }
-HUB_GROUPS = ("quants", "granite", "mlx", "experts", "smollm2", "families")
+HUB_GROUPS = ("quants", "granite", "mlx", "vllm", "experts", "smollm2", "families")
 
 
 def _folder(text: str) -> Path:
