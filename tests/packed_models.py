@@ -82,6 +82,10 @@ def gptq(bits, group=32, *, sym=False, act_order=False, layout="gptq"):
     return pack, scheme | {"desc_act": act_order, "checkpoint_format": layout}
 
 
+def auto_round(packing, layout):
+    return gptq(4, layout=layout)[0], {"quant_method": "auto-round", "packing_format": packing}
+
+
 def awq(version="gemm", group=32):
     def pack(weight):
         index = torch.arange(weight.shape[1]) // group
@@ -150,6 +154,8 @@ PACKINGS = {
     "gptq8-sym": gptq(8, sym=True),
     "gptq3-act-order": gptq(3, act_order=True, layout="gptq_v2"),
     "gptq4-short-group": gptq(4, 96),
+    "auto-round": auto_round("auto_round", "gptq_v2"),
+    "auto-round-gptq": auto_round("auto_round:auto_gptq", "gptq"),
     "awq": awq(),
     "awq-gemv": awq("gemv"),
     "w4a16": compressed("W4A16", "pack-quantized"),

@@ -216,8 +216,7 @@ def _small_files(place: _Place, weights: str | None, as_base: bool, problems: Pr
 def _read(place: _Place, weights: str | None, request: _Request) -> Checkpoint:
     folder, names, problems = place.folder, place.names, Problems()
     is_adapter_file = known.is_adapter_file(weights or "")
-    is_passed_over = bool(known.adapter_weights(names)) and not is_adapter_file
-    small = _small_files(place, weights, request.as_base or is_passed_over, problems)
+    small = _small_files(place, weights, request.as_base, problems)
     config: dict[str, Any] = {}
     if known.CONFIG in small:
         with problems.gathering():

@@ -75,10 +75,10 @@ class Coded(Tensor):
 
     def groups(self, cols: range) -> Array:
         """The group of each of these columns."""
-        in_turn = np.arange(cols.start, cols.stop) // self.group
+        in_turn: Array = np.arange(cols.start, cols.stop) // self.group
         if self.index is None:
             return in_turn
-        stored = self.index.read(range(1), cols)[0].astype(np.int64)
+        stored: Array = self.index.read(range(1), cols)[0].astype(np.int64)
         if (stored == -1).all():  # as compressed-tensors leaves one that it never filled
             return in_turn
         if stored.min() < 0 or stored.max() >= self.scales.cols:

@@ -140,7 +140,7 @@ def kept_nvfp4(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     coded = _in_groups(tensor, 16)
     if coded is None or coded.levels is not E2M1:
         return None
-    one = constant(coded.name, np.ones(1, np.float32))
+    one: Tensor = constant(coded.name, np.ones(1, np.float32))
     blocks, overall = coded.scales, one
     if isinstance(scales := coded.scales, Rescaled):
         # One over the scale where the source multiplies by it, and else the scale itself.

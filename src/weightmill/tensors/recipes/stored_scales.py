@@ -71,7 +71,7 @@ def _gathered(vector: Tensor, places: Array) -> Array:
     if not places.size:
         return places
     first, last = int(places.flat[0]), int(places.flat[-1])
-    return vector.read(range(1), range(first, last + 1))[0].take(places - first)
+    return vector.read(range(1), range(first, last + 1)).take(places - first)
 
 
 @dataclass(frozen=True, eq=False)

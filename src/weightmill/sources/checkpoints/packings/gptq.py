@@ -36,6 +36,10 @@ def _layout(scheme: Mapping[str, Any]) -> str | None:
     """Others, such as Marlin's, may have the same shapes."""
     keys = ("checkpoint_format", "format", *["version"] * (scheme.get("quant_method") != "gptq"))
     layout = next((scheme[key].lower() for key in keys if type(scheme.get(key)) is str), None)
+    if scheme.get("quant_method") == "auto-round":
+        # Its own format stores zeros as they are, and so does the one that it names gptqmodel.
+        packing = str(scheme.get("packing_format") or scheme.get("backend") or "gptq")
+        layout = "gptq" if "gptq" in packing and "gptqmodel" not in packing else "gptq_v2"
     if scheme.get("is_marlin_format"):
         layout = "marlin"
     if scheme.get("backend") == "llm-awq":
