@@ -181,13 +181,11 @@ def _by_its_file(checkpoint: Checkpoint, rows: int) -> SourceTokenizer:
 def _with_trained_bos(reading: SourceTokenizer, checkpoint: Checkpoint) -> SourceTokenizer:
     """transformers 5 leaves out a BOS that only the files beside the tokenizer ask for."""
     declared, files = declared_by(checkpoint), checkpoint.companions
-    kind, asked = (
-        str(declared.options.get("tokenizer_class")),
-        declared.options.get("add_bos_token"),
+    options, asked = declared.options, declared.options.get("add_bos_token")
+    kind = str(
+        options.get("tokenizer_class", "" if "tokenizer.json" in files else "LlamaTokenizer")
     )
-    usual = (
-        {} if "bos_token" in declared.options else CLASS_ROLES.get(kind.removesuffix("Fast"), {})
-    )
+    usual = {} if "bos_token" in options else CLASS_ROLES.get(kind.removesuffix("Fast"), {})
     bos = declared.names.get("bos", usual.get("bos"))
     if "tokenizer.json" in files:
         is_gemmas = bos == "<bos>" and _BYTE_FALLBACK.search(read_text(files["tokenizer.json"]))
@@ -198,9 +196,11 @@ def _with_trained_bos(reading: SourceTokenizer, checkpoint: Checkpoint) -> Sourc
     bare, framed = (list(reading.encode("a", frames)) for frames in (False, True))
     if len(start) != 1 or framed[: len(bare)] != bare:
         return reading
-    return reading._replace(
-        encode=lambda text, frames: start * frames + [*reading.encode(text, frames)]
-    )
+
+    def encode(text: str, frames: bool) -> list[int]:
+        return start * frames + list(reading.encode(text, frames))
+
+    return reading._replace(encode=encode)
 
 
 def _with_special_tokens(

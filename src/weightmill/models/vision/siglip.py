@@ -96,4 +96,3 @@ GEMMA3 = Projector(
     harmless=_HARMLESS,
     prefixes=_PREFIXES,
 )
-PROJECTORS = ("idefics3", "smolvlm", "gemma3")

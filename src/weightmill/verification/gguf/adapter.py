@@ -1,7 +1,8 @@
 """adapter.gguf, whoever made it, judged by llama.cpp on the unquantised base against PEFT."""
 
+import io
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -78,7 +79,7 @@ def _check_logits(path: Path, model: GgufModel, sources: Rederived, settings: Se
     if files.hub:
         place = {"source": files.hub.repo, "revision": files.hub.commit}
     alone = Rederived(replace(settings, adapter=None, **place))  # type: ignore[arg-type]
-    with attempting("the base cannot be run"):
+    with attempting("the base cannot be run"), redirect_stderr(io.StringIO()):
         base = gguf_model(alone, alone.settings)
         require_memory(count_weights(base), 0, settings.verify_memory)
         if files.hub:

@@ -1,7 +1,9 @@
 """Holds what libmtmd makes of a picture and of a sound with a projector to transformers."""
 
 import gc
+import io
 from collections.abc import Mapping
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,8 @@ def check_picture(path: Path, sources: Sources, settings: Settings) -> Finding:
     library = mtmd.library()
     if library is None:
         raise NotRun(f"{mtmd.PROGRAM} is not on PATH with its libmtmd. Install llama.cpp.")
-    model = projector_model(sources, settings)
+    with redirect_stderr(io.StringIO()):  # the build has given the source's warnings
+        model = projector_model(sources, settings)
     is_exact = {info.encoding for info in read_header(path).tensors} <= {"f32", "f16"}
     most, most_of_one = LIMITS if is_exact else ROUNDED_LIMITS
     fields = {key: field.value for key, field in model.fields.items()}
