@@ -18,7 +18,6 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, proce
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf import splitting as gguf_splitting
-from weightmill.losses import accepting
 from weightmill.runtime import llama_cpp
 
 ROWS = 2048
@@ -247,8 +246,7 @@ def test_other_ids_are_refused_unless_accepted(source, change, cause):
     tokenizer = change(tokenizer, source) or tokenizer
     with pytest.raises(WeightmillError, match=f"{cause}.*accept=tokenization"):
         with_tokenizer(source, tokenizer)
-    with accepting(["tokenization"]):
-        path = write_gguf(source)
+    path = write_gguf(source, accept="tokenization")
     text = ["millstone <end>\n\ufb01"]
     assert llama_ids(path, text) != source_ids(tokenizer, text)
 

@@ -102,8 +102,10 @@ def adapter_model(sources: Sources, settings: Settings) -> GgufModel:
 def _pair(tensor: Placed, alpha: float) -> Iterator[Placed]:
     """The file has one alpha, which llama.cpp divides by each pair's rank. B takes up the rest."""
     *stack, rows, cols = tensor.shape
-    bands = bands_in_turn(tensor.parts)
-    matrices = [within(bands, number * rows, rows) for number in range(stack[0] if stack else 1)]
+    matrices = []
+    for parts in [[part] for part in tensor.parts] if stack else [list(tensor.parts)]:
+        bands, height = bands_in_turn(parts), sum(part.rows for part in parts)
+        matrices += [within(bands, first, rows) for first in range(0, height, rows)]
     if not (rank := max(map(rank_of, matrices))):
         return
     b, a = zip(*(factors(each, (rows, cols), rank, alpha / rank) for each in matrices), strict=True)
