@@ -103,7 +103,7 @@ def _pair(tensor: Placed, alpha: float) -> Iterator[Placed]:
     """The file has one alpha, which llama.cpp divides by each pair's rank. B takes up the rest."""
     *stack, rows, cols = tensor.shape
     matrices = []
-    for parts in [[part] for part in tensor.parts] if stack else [list(tensor.parts)]:
+    for parts in [(part,) for part in tensor.parts] if stack else [tensor.parts]:
         bands, height = bands_in_turn(parts), sum(part.rows for part in parts)
         matrices += [within(bands, first, rows) for first in range(0, height, rows)]
     if not (rank := max(map(rank_of, matrices))):
