@@ -9,8 +9,10 @@ import sys
 
 from weightmill import targets as mill_targets
 from weightmill.workflow import session as mill_session
+from weightmill.workflow import worker as mill_worker
 from weightmill.workflow.build import state_of
 from weightmill.workflow.run import Host
+from weightmill.workflow_files import STATE as MILL_STATE
 
 MILL_IS_MODULE = __name__ is not None
 MILL_IS_MAIN = os.path.samefile(workflow.basedir, MILL_HOME)
@@ -21,6 +23,8 @@ MILL_URGENT = 200  # the priority of short jobs that others wait for
 def mill_host():
     """What Snakemake has been asked."""
     looks_back = is_looking_back()
+    if looks_back or uses_conda() or not workflow.local_exec:
+        os.environ[mill_worker.VARIABLE] = mill_worker.OFF  # Each job runs where its rule says.
     until = [name for name in MILL_STEP_RULES if own_name(name) in workflow.dag_settings.until]
     mill_session.check_flags(until, touches=MILL_IS_MAIN and not looks_back and workflow.touch)
     return Host(
@@ -28,6 +32,7 @@ def mill_host():
         looks_back=looks_back,
         is_imported=not MILL_IS_MAIN,
         uses_conda=uses_conda(),
+        is_local=looks_back or workflow.local_exec,
         forces=is_forced,
         is_made=lambda path: any(rule.is_producer(path) for rule in workflow.rules),
         outputs=[
@@ -48,6 +53,7 @@ with mill_session.refusing():
 if MILL_IS_MAIN:
     gc.freeze()  # Searching Snakemake's modules for garbage takes a fifth of a short run.
 
+MILL_SHEETS = {}  # by the folder of the summary
 MILL_FOLDER = "{folder,%s}" % MILL.folders
 MILL_STEPS = "{folder}{target}.steps"
 MILL_PLAN = f"{MILL_STEPS}/plan.json"
@@ -75,7 +81,10 @@ def mill_job(wildcards, output):
 
     Snakemake counts no change in a parameter that is derived from the output.
     """
-    state = state_of(wildcards.folder, wildcards.get("target", mill_targets.SUMMARY))
+    if sheet := wildcards.get("sheet"):
+        state = MILL_STATE / sheet / mill_targets.SUMMARY
+    else:
+        state = state_of(wildcards.folder, wildcards.get("target", mill_targets.SUMMARY))
     return ["python" if uses_conda() else sys.executable, f"{MILL_HOME}/scripts/job.py", state]
 
 
@@ -129,4 +138,4 @@ def is_forced(path):
 
 def close_run(succeeded):
     if workflow.is_main_process:
-        mill_session.close_run(MILL, succeeded)
+        mill_session.close_run(MILL, MILL_SHEETS.values(), succeeded)

@@ -6,6 +6,7 @@ from snakemake.io import checkpoint_target
 from weightmill.workflow import history as mill_history
 from weightmill.workflow import resources as mill_resources
 from weightmill.workflow.plan import plan_in
+from weightmill.workflow.sheet import Sheet as MillSheet
 
 
 def asking(question):
@@ -39,7 +40,9 @@ def after(name, wildcards, output):
 
 def whole_plan(wildcards):
     """Wait until the target is planned, and measured or streamed if it has to be."""
-    plan = plan_in(after("plan", wildcards, "plan.json"))
+    if not status_of(wildcards).has_new_plan:
+        after("plan", wildcards, "plan.json")
+    plan = plan_in(MILL_STEPS.format(**wildcards))
     if plan and plan.is_measuring:
         plan = plan_in(after("replan", wildcards, "replan.json"))
     if plan and plan.shards:
@@ -156,9 +159,24 @@ def summary_target(wildcards):
     return without_braces([MILL.models.main.folder + mill_targets.SUMMARY])
 
 
+def sheet_of(wildcards):
+    if wildcards.folder not in MILL_SHEETS:
+        MILL_SHEETS[wildcards.folder] = MillSheet(MILL, wildcards.folder)
+    return MILL_SHEETS[wildcards.folder]
+
+
+@asking
+def summary_stamp(wildcards):
+    return sheet_of(wildcards).stamp
+
+
 @asking
 def summarized_outputs(wildcards):
-    return MILL.sheet(wildcards.folder)
+    sheet = sheet_of(wildcards)
+    if sheet.planned_together and workflow.local_exec:
+        checkpoints.plan_sheet.get(sheet=sheet.build.state.parent.name)
+        sheet.take_plans()
+    return sheet.inputs
 
 
 def without_braces(paths):

@@ -17,7 +17,7 @@ rule compute_imatrix:
     params:
         job=mill_job_with_extras,
     shell:
-        "{params.job:q} steps.make_step {output.results:q} {threads} {log:q}"
+        "{params.job:q} measure.run_step {output.results:q} {threads} {log:q}"
 
 
 rule calibrate:
@@ -40,7 +40,7 @@ rule calibrate:
     params:
         job=mill_job_with_extras,
     shell:
-        "{params.job:q} steps.make_step {output.results:q} {threads} {log:q}"
+        "{params.job:q} measure.run_step {output.results:q} {threads} {log:q}"
 
 
 rule measure_reference:
@@ -63,7 +63,7 @@ rule measure_reference:
     params:
         job=mill_job_with_extras,
     shell:
-        "{params.job:q} steps.make_step {output.results:q} {threads} {log:q}"
+        "{params.job:q} measure.run_step {output.results:q} {threads} {log:q}"
 
 
 rule measure_quality:
@@ -87,4 +87,4 @@ rule measure_quality:
     params:
         job=mill_job_with_extras,
     shell:
-        "{params.job:q} steps.make_step {output.results:q} {threads} {log:q}"
+        "{params.job:q} measure.run_step {output.results:q} {threads} {log:q}"

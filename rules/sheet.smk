@@ -5,10 +5,26 @@ rule sheet:
     localrule: True
 
 
+checkpoint plan_sheet:
+    """Do the work of `plan` for many rows, so that Snakemake updates its DAG only once."""
+    output:
+        planned=f"{MILL.stamps}/{{sheet}}/planned.json",
+    log:
+        f"{MILL.stamps}/{{sheet}}/plan_sheet.log",
+    conda:
+        "../envs/weightmill.yaml"
+    threads: plan_threads
+    params:
+        job=mill_job,
+    shell:
+        "{params.job:q} planning.plan_sheet {output.planned:q} {threads} {log:q}"
+
+
 rule summarize:
     """List the size, checksum and verdict of each row's targets."""
     input:
-        summarized_outputs,
+        stamp=summary_stamp,
+        outputs=summarized_outputs,
     output:
         table=f"{MILL_FOLDER}summary.tsv",
     log:

@@ -1,17 +1,17 @@
 """Importing this makes `weightmill` the package that belongs to this workflow."""
 
-import signal
+import _signal  # type: ignore[import-not-found]
+import os
 import sys
-from pathlib import Path
 
-WORKFLOW = Path(__file__).absolute().parent.parent
+WORKFLOW = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
-if (WORKFLOW / "src" / "weightmill").is_dir():
-    sys.path.insert(0, str(WORKFLOW / "src"))
+if os.path.isdir(f"{WORKFLOW}/src/weightmill"):
+    sys.path.insert(0, f"{WORKFLOW}/src")
 else:
     # An installed package holds the workflow. Its folder comes last, so that a job in a conda
     # environment takes all else from that environment.
-    sys.path.append(str(WORKFLOW.parent.parent))
+    sys.path.append(os.path.dirname(os.path.dirname(WORKFLOW)))
 
-if __name__ == "package":  # in a job, where Ctrl-C during the imports would print a traceback
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+if __name__ == "package":  # in a job, where Ctrl-C would print a traceback
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)

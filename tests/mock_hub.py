@@ -58,6 +58,8 @@ class MockHub(ThreadingHTTPServer):
         self.faults = {}  # the end of a path -> the statuses and headers that it gives first
         self.garbled = {}  # file name -> the bytes that are sent in its place, under its own hash
         self.garbled_ranges = {}  # the same, for range requests alone
+        self.held = {}  # file name -> an event that its download waits for, and then breaks off
+        self.is_holding = threading.Event()
         self.lists_hashes = True  # as the hub does, and some mirrors don't
 
     def publish(self, repo, folder, branch="main"):
@@ -120,6 +122,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(206 if start < stop else 416, headers, data[start:stop])
         if name in hub.cut | hub.flaky:
             return self.answer(200, headers, data, sent=len(data) // 2)
+        if self.command == "GET" and (gate := hub.held.get(name)):
+            hub.is_holding.set()
+            return gate.wait(60)
         if self.command == "GET" and not span:
             hub.downloads.append(name)
         return self.answer(200, headers, data)
@@ -142,6 +147,7 @@ def serving(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf-home" / "hub"))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", f"{tmp_path}/hf-home/hub")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")

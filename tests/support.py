@@ -65,7 +65,7 @@ def start(folder, target, force=False, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     model = Model("", "output/", settings_for(folder, **settings))
     models = SimpleNamespace(main=model, at=lambda folder: model)
-    host = Host(looks_back=True, locks=False, forces=lambda path: force)
+    host = Host(looks_back=True, has_jobs=False, forces=lambda path: force)
     with chdir(folder):
         status = Workflow(models, "", lambda: host).status("output/", target)
     for first in status.upstream.values():

@@ -25,17 +25,8 @@ class Export:
     data: bytes
 
 
-@dataclass(frozen=True, eq=False)
-class Derived:
-    """Bytes that one of llama.cpp's programs makes from a GGUF file, which is then removed."""
-
-    rule: Literal["quantize_gguf", "compute_imatrix", "measure_reference"]
-    model: Sequence["Piece"]
-    arguments: tuple[object, ...]  # plain values: all else that shapes the result
-
-
 # A `Stored` piece is copied from its file as it is.
-Piece = bytes | Export | Recipe | Section | Stored | Derived
+Piece = bytes | Export | Recipe | Section | Stored
 Layout = Iterable[Piece]
 
 
@@ -46,8 +37,6 @@ def nbytes(piece: Piece) -> int:
         return piece.recipe.sizes[piece.number]
     if isinstance(piece, Export):
         return len(piece.data)
-    if isinstance(piece, Derived):
-        raise TypeError("only its program knows the size of a derived piece")
     return piece.nbytes
 
 
@@ -62,7 +51,6 @@ class Batch:
 
     label: str
     files: Mapping[str, Sequence[Piece]]  # by path inside the folder
-    dtype: str | None = None  # of a model in a release, whose quality is then measured
 
 
 @dataclass(frozen=True)
@@ -71,8 +59,5 @@ class Folder:
 
     batches: Sequence[Batch]
     small_files: Mapping[str, bytes]  # indexes, config and tokenizer files
-    # A release's other small files are written once its models have been measured.
-    reference: Derived | None = None  # what they are measured against
-    facts: object = None  # what those files say of the source
     documents: Documents | None = None  # files that are written last, from measurements
     provenance: str | None = None  # the name of a copy of the provenance inside the folder

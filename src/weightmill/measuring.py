@@ -83,6 +83,7 @@ class Unmeasured(Exception):
 class Planner:
     find: Callable[[Sequence[Measurement]], list[Path]]
     uses_conda: bool = False
+    is_local: bool = True
     programs: set[str] = field(default_factory=set)  # all that the layout asked about
 
 
@@ -103,6 +104,12 @@ def measured(*steps: Measurement) -> list[Path]:
     if (planner := _PLANNER.get()) is None:
         raise Unmeasured(steps)
     return planner.find(steps)
+
+
+def runs_here() -> bool:
+    """Whether measurements run on this machine with this PATH, so that it can be asked for them."""
+    planner = _PLANNER.get()
+    return planner is None or (planner.is_local and not planner.uses_conda)
 
 
 def can_run(program: str) -> bool:

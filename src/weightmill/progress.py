@@ -35,7 +35,9 @@ class Progress:
         if count and (now - self.posted > SECONDS_BETWEEN_EVENTS or self.done >= self.total):
             self.posted = now
             stage = self.stage or self.label
-            events.post("progress", stage, job=self.name, done=self.done, total=self.total)
+            events.post(
+                "progress", stage, job=self.name, done=min(self.done, self.total), total=self.total
+            )
         if now - self.printed < SECONDS_BETWEEN_LINES or not 0 < self.done < self.total:
             return
         self.printed = now

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import numpy as np
@@ -13,9 +14,12 @@ from checkpoint_forms import save_shards
 from mock_hub import serving
 
 from weightmill.errors import WeightmillError
+from weightmill.progress import Progress
 from weightmill.sources.checkpoints.open import open_checkpoint
+from weightmill.sources.checkpoints.safetensors import read_header
 from weightmill.sources.hub.cache import hub_cache
-from weightmill.sources.hub.client import download
+from weightmill.sources.hub.client import counter, download
+from weightmill.sources.hub.headers import small_values
 from weightmill.sources.lora.base import base_of, is_adapter
 
 REPO = "acme/tiny"
@@ -212,13 +216,28 @@ def test_what_another_program_downloaded_serves_when_the_hub_is_down(hub, open_h
     assert hub.commit in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HOME"])
-def test_the_cache_is_the_librarys(tmp_path, monkeypatch, variable):
-    for name in ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, str(tmp_path))
-    ask = "from huggingface_hub.constants import HF_HUB_CACHE; print(HF_HUB_CACHE)"
-    assert subprocess.check_output([sys.executable, "-c", ask], text=True) == f"{hub_cache()}\n"
+def test_xet_reports_each_byte_once():
+    from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
+
+    progress = Progress("", 100)
+    report = SimpleNamespace(total_bytes=100, total_bytes_completion_rate=1)
+    report.total_transfer_bytes_completion_rate = 1
+    bars = {"reconstruction_desc": "", "total": 100, "log_level": 0}
+    with XetDownloadProgressReporter(**bars, tqdm_class=counter(progress)) as reporter:
+        for arrived, written in ((60, 0), (100, 40), (100, 100)):
+            report.total_transfer_bytes_completed, report.total_bytes_completed = arrived, written
+            reporter.update_progress(report)
+    assert progress.done == 100
+
+
+def test_a_few_values_are_read_without_a_download(hub, open_hub, files):
+    checkpoint = open_hub()
+    name = checkpoint.shards[SHARDS[0]][0]
+    expected = read_header(files / SHARDS[0])[name].load()
+    assert (small_values(checkpoint, checkpoint.tensors[name]) == expected).all()
+    hub.requests.clear()
+    assert (small_values(checkpoint, checkpoint.tensors[name]) == expected).all()
+    assert not hub.requests and not set(SHARDS) & set(hub.downloads)
 
 
 def test_an_adapter_on_the_hub_cannot_name_a_local_base(hub, open_hub, files, tmp_path):
@@ -235,7 +254,7 @@ def test_an_adapter_on_the_hub_cannot_name_a_local_base(hub, open_hub, files, tm
 
 @pytest.mark.hub
 def test_a_real_model_opens_by_range(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
     checkpoint = open_checkpoint("openai-community/gpt2", revision="main", pins=tmp_path / "pins")
     assert checkpoint.tensors["wte.weight"].shape == (50257, 768)
     assert list(checkpoint.remote.values()) == ["model.safetensors"]

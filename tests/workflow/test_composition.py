@@ -101,6 +101,7 @@ def test_later_rules_follow_the_bytes_and_not_the_timestamps(tmp_path):
         path.touch()
     assert "Nothing to be done" in theirs(tmp_path).text
     shutil.rmtree(tmp_path / ".weightmill")
+    shutil.rmtree(tmp_path / f"{PAP}.steps")
     assert "Nothing to be done" in theirs(tmp_path).text
 
     damage(tmp_path / PAP)

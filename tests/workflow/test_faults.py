@@ -72,6 +72,27 @@ def test_a_bad_request_is_one_plain_message(tmp_path, arguments, settings, messa
     assert message in refusal(result) and not parts(result)
 
 
+def test_a_row_and_a_target_of_one_name_are_not_built_in_one_run(tmp_path):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/models.tsv").write_text("name\nbf16\n")
+    result = snakemake(tmp_path, "output/bf16", "output/bf16/model.pap", check=False)
+    assert "Rename the row" in refusal(result)
+
+
+def test_a_long_sheet_is_planned_in_one_job_and_each_failure_has_its_cause(tmp_path):
+    (tmp_path / "config").mkdir()
+    rows = [f"{number}\t{NATIVE}\t{('f16', 'q8')[number % 2]}\t" for number in range(8)]
+    rows += ["gone\t./nowhere\t\tbf16", "later\toutput/gone/bf16\t\t"]
+    (tmp_path / "config/models.tsv").write_text("\n".join(["name\tsource\tdtype\ttargets", *rows]))
+    result = snakemake(tmp_path, "sheet", "-k", check=False, verify=False)
+    assert result.jobs == {"plan_sheet": 1, "plan": 1, "link_output": 8, "publish_file": 8}
+    for number in range(8):
+        expected = native_sha256(("f16", "q8")[number % 2])
+        assert assert_published(tmp_path / f"output/{number}/model.pap") == expected
+    gone, later = (tmp_path / "output/summary.tsv").read_text().splitlines()[-2:]
+    assert "nowhere" in gone and "Its source was not built: " in later and "nowhere" in later
+
+
 def test_two_runs_at_once_take_turns(tmp_path):
     runs = [background(command(tmp_path, PAP, source=NATIVE)) for _ in range(2)]
     assert [each.wait() for each in runs] == [0, 0]

@@ -21,6 +21,7 @@ from projects import (
 )
 from support import build, sha256, snakemake, start
 
+from weightmill.store.signatures import signature
 from weightmill.workflow.planning import check_source, hash_tensors
 
 
@@ -200,9 +201,22 @@ def test_a_restored_backup_of_another_model_is_not_taken_for_this_one(tmp_path):
     assert assert_published(build(tmp_path, "bf16", source=source)) == expected
 
 
-def test_files_from_a_fast_clock_hide_no_change(tmp_path, source, built):
-    for path in (source, *source.iterdir(), *built.parent.rglob("*")):
-        os.utime(path, (path.lstat().st_mtime + 86400,) * 2, follow_symlinks=False)
+def test_damage_just_after_a_build_is_mended_whatever_is_touched_then(tmp_path, source, built):
+    damage(built)
+    for path in built.parent.rglob("*"):
+        if not path.is_symlink():
+            path.chmod(0o755)
+            path.touch()
+    assert "changed or damaged" in snakemake(tmp_path, PAP, source=source).text
+    assert assert_published(built) == native_sha256("f16")
+    manifest = json.loads((tmp_path / f"{PAP}.steps/manifest.json").read_text())
+    assert manifest["files"]["model.pap"]["signature"] == signature(built)  # so it is not read
+
+
+@pytest.mark.parametrize("years", [-50, 20])
+def test_files_from_another_clock_hide_no_change(tmp_path, source, built, years):
+    for path in (source, *source.iterdir(), built.parent, *built.parent.rglob("*")):
+        os.utime(path, (path.lstat().st_mtime + years * 365 * 86400,) * 2, follow_symlinks=False)
     snakemake(tmp_path, PAP, source=source, dtype="q8")
     assert assert_published(built) == native_sha256("q8")
     assert "Nothing to be done" in snakemake(tmp_path, PAP, source=source, dtype="q8").text

@@ -5,9 +5,11 @@ import shutil
 
 import pytest
 from projects import FP8, LLAMA, NATIVE, PAP, assert_published, damage, native_sha256, refusal
-from support import VECTORS, build, snakemake, weightmill
+from support import VECTORS, build, make_step, plan, snakemake, start, weightmill
 
 from weightmill.errors import WeightmillError
+from weightmill.workflow.link import link_output
+from weightmill.workflow.publish import publish
 
 
 def test_a_users_own_folders_are_refused_even_when_forced(tmp_path):
@@ -46,6 +48,69 @@ def test_what_a_user_adds_to_a_built_folder_stops_its_rebuild(tmp_path, name):
     assert (output / name).exists() and assert_published(output)
 
 
+@pytest.mark.parametrize(
+    ("target", "name", "lost"),
+    [
+        ("bf16", "config.json", None),
+        ("bf16", "model.safetensors", None),
+        ("mlx", "tokenizer_config.json", None),
+        ("bf16", "config.json", "*/manifest.json"),
+    ],
+)
+def test_an_edit_inside_a_built_folder_is_replaced_only_when_forced(tmp_path, target, name, lost):
+    output = build(tmp_path, target, source=LLAMA)
+    expected = assert_published(output)
+    for path in tmp_path.rglob(lost) if lost else ():  # as in a folder that 0.2.0 built
+        path.unlink()
+    edited = (output / name).read_bytes() + b" "
+    (output / name).write_bytes(edited)
+    with pytest.raises(WeightmillError, match=f"would lose your edits to {name}.* -f"):
+        build(tmp_path, target, source=LLAMA)
+    assert (output / name).read_bytes() == edited
+    assert assert_published(build(tmp_path, target, source=LLAMA, force=True)) == expected
+
+
+def linked_again(folder):
+    output = build(folder, "bf16", source=FP8)
+    job = start(folder, "bf16", source=LLAMA)
+    for step in plan(job):
+        make_step(job, step["name"])
+    return output, job
+
+
+def test_a_file_that_is_added_before_the_link_is_refused(tmp_path):
+    output, job = linked_again(tmp_path)
+    (output / "notes.txt").write_text("mine")
+    with pytest.raises(WeightmillError, match=r"did not write: notes\.txt"):
+        link_output(job, job.steps / "linked", 1)
+    assert (output / "notes.txt").read_text() == "mine" and not output.is_symlink()
+
+
+def test_what_is_written_between_the_link_and_publishing_is_kept(tmp_path):
+    output, job = linked_again(tmp_path)
+    link_output(job, job.steps / "linked", 1)
+    assert assert_published(output)  # The old one is still there to read.
+    (output / "notes").mkdir()
+    for name in ("notes/late.txt", "config.json"):
+        (output / name).write_text("mine")
+    output.unlink()  # as Snakemake does before the job
+    publish(job, output, 1)
+    assert assert_published(output)
+    assert (output / "notes/late.txt").read_text() == "mine"
+    assert (output / "config.json.yours").read_text() == "mine"
+
+
+def test_a_run_that_ends_just_before_publishing_loses_nothing(tmp_path):
+    output, job = linked_again(tmp_path)
+    before = assert_published(output)
+    link_output(job, job.steps / "linked", 1)
+    (output / "late.txt").write_text("mine")
+    for path in (output, output.with_name("bf16.provenance.json"), job.steps / "manifest.json"):
+        path.unlink()
+    assert "late.txt" in refusal(snakemake(tmp_path, "output/bf16", check=False, source=LLAMA))
+    assert assert_published(output) == before and (output / "late.txt").read_text() == "mine"
+
+
 def test_an_added_file_does_not_make_a_folder_stale(tmp_path):
     snakemake(tmp_path, "output/bf16", source=FP8)
     (tmp_path / "output/bf16/README.md").write_text("mine")
@@ -67,7 +132,7 @@ def test_a_checkpoint_saved_where_our_folder_stood_is_not_ours(tmp_path):
 
 
 @pytest.mark.parametrize("lost", ["bf16.steps", "bf16.provenance.json", "bf16/SHA256SUMS"])
-def test_our_folder_is_known_by_its_provenance_or_by_its_receipt(tmp_path, lost):
+def test_our_folder_is_known_by_its_provenance_or_by_its_manifest(tmp_path, lost):
     output = build(tmp_path, "bf16", source=FP8)
     path = output.parent / lost
     shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -71,6 +71,21 @@ def test_reproduce_says_whether_the_bytes_are_the_same(tmp_path):
     assert other.returncode == 1 and f"source tensors changed: {name}\n" in other.text
 
 
+def test_reproduce_takes_accepted_losses_and_the_users_own_text(tmp_path):
+    source = copy_of(LLAMA, tmp_path / "source")
+    (source / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }} {# é: #}")
+    settings = {"accept": "adapter,task", "chat_template": template, "model_name": "1e3 'é' #"}
+    path = Path(f"{build(tmp_path, 'model.gguf', source=source, **settings)}.provenance.json")
+    recorded = json.loads(path.read_bytes())
+    assert recorded["settings"].pop("accept") == ["adapter"]
+    line = ["reproduce", path, "--source", source]
+    assert "--chat-template PATH" in weightmill(tmp_path, *line, check=False).text
+    assert "Same bytes" in weightmill(tmp_path, *line, "--chat-template", template).text
+    path.write_text(json.dumps(recorded))  # as 0.2.0 wrote it
+    assert "Same bytes" in weightmill(tmp_path, *line, "--chat-template", template).text
+
+
 def test_provenance_of_version_1_reproduces(tmp_path):
     provenance = STORED / "version-1.provenance.json"
     result = weightmill(tmp_path, "reproduce", provenance, "--source", NATIVE)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import psutil
 import pytest
 from projects import (
     NATIVE,
@@ -55,6 +56,28 @@ def test_an_error_is_the_last_thing_printed_and_once(tmp_path, flags):
     assert result.text.splitlines()[-1].startswith("error: output/model.")
 
 
+def test_flags_that_cannot_work_say_what_to_use(tmp_path):
+    def said(*words):
+        result = weightmill(tmp_path, "build", PAP, *words, check=False)
+        return result.returncode, result.text
+
+    status, text = said("--until", "serialize_weights")
+    assert status == 1 and text.count("\n") == 1 and ".steps/serialize_weights.sha256" in text
+    status, text = said("--touch")
+    assert status == 1 and text.count("\n") == 1 and "Run without it" in text
+    status, text = said("--dag")
+    assert status == 0 and "digraph" in text and f"build {PAP}.steps/plan.json first" in text
+    weightmill(tmp_path, "build", f"{PAP}.steps/plan.json")
+    assert 'label = "serialize_weights' in said("--dag")[1]
+    status, text = said("--omit-from", "publish_file")
+    assert status == 1 and "ran no job to publish it" in text
+
+
+def test_the_help_gives_each_settings_meaning(capsys):
+    assert main(["build", "--help"]) == 0
+    assert "keep_source         whether a hub source" in capsys.readouterr().out
+
+
 def test_a_mistyped_target_gets_a_suggestion(tmp_path):
     result = weightmill(tmp_path, "build", "output/model.guff", check=False)
     assert result.text == (
@@ -94,9 +117,9 @@ def test_a_terminal_gets_a_bar_that_is_gone_at_the_end(tmp_path):
         while chunk := os.read(ours, 4096):
             shown += chunk
     assert process.wait() == 0
-    assert b"encoding [#" in shown and b" kB of " in shown and b" s left" in shown
-    kept = [line.rstrip("\r").rpartition("\x1b[K")[2] for line in shown.decode().split("\n")]
-    assert len(kept) <= 5 and not any("[#" in line for line in kept)
+    assert b"encoding [" in shown and b"kB of " in shown and b" left" in shown
+    kept = [line.rstrip("\r").rpartition("\r")[2] for line in shown.decode().split("\n")]
+    assert len(kept) <= 5 and not any(" left" in line for line in kept)
 
 
 def test_many_warnings_and_escape_codes_do_not_take_the_terminal(capsys):
@@ -108,7 +131,8 @@ def test_many_warnings_and_escape_codes_do_not_take_the_terminal(capsys):
     assert lines[-1].startswith(f"{30 - display.MOST_WARNINGS} more warnings")
 
 
-def test_ctrl_c_is_one_line_and_a_plain_run_goes_on(tmp_path):
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_ctrl_c_or_a_kill_is_one_line_and_a_plain_run_goes_on(tmp_path, is_killed):
     line = [*BUILD, "-j1", "--config", f"source={NATIVE}"]
     with subprocess.Popen(
         line,
@@ -120,9 +144,14 @@ def test_ctrl_c_is_one_line_and_a_plain_run_goes_on(tmp_path):
     ) as process:
         while not list(tmp_path.glob(".weightmill/parts/*.json")):
             assert process.poll() is None
-        os.killpg(process.pid, signal.SIGINT)
+        if is_killed:
+            children = psutil.Process(process.pid).children()
+            next(each for each in children if "start.py" in str(each.cmdline())).kill()
+        else:
+            os.killpg(process.pid, signal.SIGINT)
         said = process.stderr.read().splitlines()
-    assert process.returncode == 130 and len(said) == 2 and "interrupted" in said[1]
+    status, word = (137, "was killed (SIGKILL)") if is_killed else (130, "interrupted")
+    assert process.returncode == status and len(said) == 2 and word in said[1]
     snakemake(tmp_path, PAP, source=NATIVE)
     assert assert_published(tmp_path / PAP) == native_sha256("f16")
 

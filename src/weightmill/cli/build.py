@@ -9,9 +9,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from weightmill.cli.display import Display
-from weightmill.cli.launch import launch
+from weightmill.cli.launch import GO_ON, launch
 from weightmill.errors import WeightmillError
-from weightmill.settings import Settings
+from weightmill.settings import Config
 from weightmill.targets import TARGETS
 
 HELP = """usage: weightmill build [TARGET ...] [FLAG ...] [--config KEY=VALUE ...]
@@ -36,7 +36,7 @@ settings:
 
 example:
   weightmill build output/model.gguf --config source=./my-model dtype=q4_k_m"""
-SETTINGS = [*(field.name for field in fields(Settings)), "models", "output_dir"]
+SETTINGS = [field.name for field in fields(Config)]
 SWITCHES = re.compile(r"-[nfFkpv]+")  # which may be written together
 SHOW_THE_LOG = {"--verbose", "--printshellcmds", "--debug-dag", "--lint"}
 DRY = {"--dry-run", "--dryrun"}
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str]) -> int:
             hides_output="n" in switches or bool(DRY & set(words)),
         )
     except KeyboardInterrupt:
-        display.say("error: interrupted. Run it again to go on: finished parts are kept.")
+        display.say(f"error: interrupted. {GO_ON}")
         return 128 + signal.SIGINT
     display.close()
     if not (outcome.status or "n" in switches or DRY & set(words)):
@@ -115,7 +115,7 @@ def _working_folder(words: Sequence[str]) -> Path:
 
 
 def _help() -> str:
-    from textwrap import fill, indent
+    from weightmill.configuration.values import settings_help
 
     targets = "\n".join(f"  output/{name}" for name in TARGETS)
-    return HELP.format(targets=targets, settings=indent(fill(", ".join(SETTINGS)), "  "))
+    return HELP.format(targets=targets, settings=settings_help())

@@ -2,29 +2,28 @@
 
 import os
 import sys
-import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from weightmill.events import Event
-from weightmill.progress import human_size
 
 MOST_WARNINGS = 8
-BAR_CELLS = 20
-SECONDS_BEFORE_ESTIMATE = 0.5
+BAR = "{desc} [{bar:20}] {n_fmt}B of {total_fmt}B, {remaining} left"
+NO_BAR = "{desc}, {elapsed}"  # for a stage whose size is not known
 
 
 @dataclass
 class _Stage:
     total: int  # 0 if it was not announced
-    started: float = field(default_factory=time.monotonic)
     jobs: dict[str, tuple[int, int]] = field(default_factory=dict)  # bytes done, of how many
 
 
 class Display:
     def __init__(self, has_bar: bool) -> None:
-        self.has_bar, self.is_drawn = has_bar, False
+        self.has_bar = has_bar
         self.stages: dict[str, _Stage] = {}
         self.latest: str | None = None
+        self.bar: Any = None
         self.said: set[str] = set()
         self.warnings = 0
 
@@ -44,10 +43,7 @@ class Display:
                 if kind == "result":
                     self.latest = None
         if self.has_bar and self.latest:
-            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            line = _printable(self.latest + _bar(self.stages[self.latest]))[1 - columns :]
-            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
-            self.is_drawn = True
+            self._draw(self.latest, self.stages[self.latest])
 
     def say(self, text: str) -> None:
         self._clear()
@@ -58,27 +54,32 @@ class Display:
         if (hidden := self.warnings - MOST_WARNINGS) > 0:
             self.say(f"{hidden} more warnings are in <target>.steps/logs.")
 
+    def _draw(self, name: str, stage: _Stage) -> None:
+        from tqdm import tqdm
+
+        total = max(stage.total, sum(size for _, size in stage.jobs.values()))
+        done = min(sum(done for done, _ in stage.jobs.values()), total)
+        if self.bar is None or self.bar.desc != _printable(name):
+            self._clear()
+            self.bar = tqdm(
+                desc=_printable(name),
+                total=total,
+                initial=done,
+                bar_format=BAR if total else NO_BAR,
+                ascii="-#",
+                unit_scale=True,
+                smoothing=0,
+                leave=False,
+                ncols=os.get_terminal_size(sys.stderr.fileno()).columns or 80,
+                nrows=24,
+            )
+        self.bar.n, self.bar.total, self.bar.bar_format = done, total, BAR if total else NO_BAR
+        self.bar.refresh()
+
     def _clear(self) -> None:
-        if self.is_drawn:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            self.is_drawn = False
-
-
-def _bar(stage: _Stage) -> str:
-    seconds = time.monotonic() - stage.started
-    total = max(stage.total, sum(size for _, size in stage.jobs.values()))
-    if not total:
-        return f", {_duration(seconds)}"
-    done = min(sum(done for done, _ in stage.jobs.values()), total)
-    cells = ("#" * (BAR_CELLS * done // total)).ljust(BAR_CELLS, "-")
-    text = f" [{cells}] {human_size(done)} of {human_size(total)}"
-    if not done or seconds < SECONDS_BEFORE_ESTIMATE:
-        return text
-    return f"{text}, {_duration(seconds * (total - done) / done)} left"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = None
 
 
 def _printable(text: str) -> str:

@@ -7,21 +7,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from weightmill import events
 from weightmill.targets import SUMMARY, TARGETS
+from weightmill.workflow import worker
 from weightmill.workflow_files import SNAKEFILE, STATE, WORKFLOW
 
-# Searching Snakemake's modules for garbage while they load takes a fifth of its start.
-START = (
-    "import gc; gc.disable(); from snakemake.cli import main; gc.freeze(); gc.enable(); "
-    "import sys; sys.argv[0] = 'snakemake'; main()"
-)
 SECONDS_BETWEEN_LOOKS = 0.1
 MOST_LOG_LINES = 8
 NAMES_CORES = re.compile(r"-[a-zA-Z]*[jc]\w*|--(jobs|cores|profile|workflow-profile)(=.*)?")
+GO_ON = "Run it again to go on: finished parts are kept."
 FAILURE = re.compile(r"Exception|Error|error: ")
 
 
@@ -41,8 +39,7 @@ def snakemake_command(arguments: Sequence[str]) -> list[str]:
         if is_profile and shipped.is_dir() and not os.path.exists(word):
             words[index] = str(shipped)
     has_cores = any(map(NAMES_CORES.fullmatch, words)) or "SNAKEMAKE_PROFILE" in os.environ
-    # Without -P, a file such as random.py in the user's folder would shadow a module.
-    python = [sys.executable, "-P", "-c", START]
+    python = [sys.executable, "-P", str(WORKFLOW / "scripts" / "start.py")]
     return [*python, f"--snakefile={SNAKEFILE}", *([] if has_cores else ["--cores=all"]), *words]
 
 
@@ -59,13 +56,18 @@ def launch(
     with (
         tempfile.NamedTemporaryFile(prefix="events-", dir=folder / STATE, buffering=0) as posted,
         tempfile.TemporaryFile() as log,
+        ExitStack() as stack,
     ):
         posted.write(b"\n")  # which finds a full disk
+        variables = {events.VARIABLE: os.path.abspath(posted.name)}
+        if started := worker.start_if_first(arguments, folder):
+            stack.callback(started.stop)
+            variables[worker.VARIABLE] = started.address
         process = subprocess.Popen(
             snakemake_command(arguments),
             stdout=log if hides_log and hides_output else None,
             stderr=log if hides_log else None,
-            env={**os.environ, events.VARIABLE: os.path.abspath(posted.name)},
+            env=os.environ | variables,
         )
         try:
             found = _follow(process, Path(posted.name), show)
@@ -76,6 +78,10 @@ def launch(
         log.seek(0)
         text = log.read().decode(errors="replace")
     errors = events.error_lines(found)
+    if process.returncode < 0:
+        name = signal.Signals(-process.returncode).name
+        errors.append(f"error: Snakemake was killed ({name}). {GO_ON}")
+        return Outcome(128 - process.returncode, errors, text)
     if process.returncode and not errors and hides_log:
         errors = [_failure(text, process.returncode)]
     return Outcome(process.returncode, errors, text)
@@ -111,6 +117,8 @@ def _failure(log: str, status: int) -> str:
         return f"error: {full[0]} ({os.getcwd()}). Make room and run again."
     if own := re.findall(r"^(?:\S*: )?error: (.*)", log, re.M):
         return f"error: {own[-1]}"
+    if (rule := re.search(r"^Error in rule (\w+):", log, re.M)) and "Traceback" not in log:
+        return f"error: A job of {rule[1]} was killed, perhaps for want of memory. {GO_ON}"
     lines = log.strip().splitlines()
     start = next((n for n, line in enumerate(lines) if FAILURE.search(line)), -MOST_LOG_LINES)
     said = "\n".join(line[:200] for line in lines[start:][:MOST_LOG_LINES])

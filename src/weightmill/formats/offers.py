@@ -6,8 +6,9 @@ from collections.abc import Collection
 from contextlib import redirect_stderr
 from dataclasses import replace
 
-from weightmill.errors import WeightmillError, WrongTarget
+from weightmill.errors import WeightmillError, WrongTarget, warn
 from weightmill.formats.inputs import Sources
+from weightmill.formats.rounding import rounded_twice
 from weightmill.layout import Folder, Layout
 from weightmill.losses import accepting, taken
 from weightmill.measuring import Unmeasured, planning
@@ -26,7 +27,10 @@ def described(
     try:
         check_dtype(target, settings)
         with accepting(settings.accept):
-            return _layout(target, sources, settings), taken()
+            layout = _layout(target, sources, settings)
+            if "source" in sources.opened and sources.is_packed and (said := rounded_twice(layout)):
+                warn(said)
+            return layout, taken()
     except WeightmillError as refusal:
         sources.doubt_headers()
         if not isinstance(refusal, WrongTarget):

@@ -104,9 +104,11 @@ def _verdict(verified: Mapping[str, Any] | None) -> str:
         kind, text = "failed", verified["failure"]
     elif not verified["complete"]:
         skipped = [check["name"] for check in verified["checks"] if check["status"] == "not run"]
-        kind, text = "partial", f"The checks that ran passed. Not run: {', '.join(skipped)}."
+        kind, text = "partial", f"Incomplete: no check failed. Not run: {', '.join(skipped)}."
     else:
         kind, text = "passed", "Verified: every check ran and passed."
+    for loss, meaning in verified["accepted"].items() if verified else ():
+        text += f"\nAccepted ({loss}): {meaning}"
     return f'<p class="verdict {kind}">{escape(text)}</p>'
 
 
@@ -118,7 +120,7 @@ def _origin(artifact: Path, origin: Mapping[str, Any]) -> Iterator[str]:
             "SHA-256 of SHA256SUMS" if artifact.is_dir() else "SHA-256": origin["sha256"],
             "weightmill": origin["weightmill"],
             **origin.get("tools", {}),
-            **{key: value for key, value in origin["settings"].items() if value is not None},
+            **{key: value for key, value in origin["settings"].items() if value not in (None, [])},
         }
     )
     yield "<h2>Inputs</h2>"

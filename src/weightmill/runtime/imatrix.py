@@ -20,7 +20,7 @@ from weightmill.formats.inputs import Sources
 from weightmill.layout import Batch, Layout, whole_file
 from weightmill.measuring import Job, Measurement, Needs, measured
 from weightmill.runtime.llama_cpp import tokenize
-from weightmill.runtime.llama_quantize import run_program
+from weightmill.runtime.programs import run_program
 from weightmill.settings import Settings
 from weightmill.sources.texts import chat_in, model_text, records
 

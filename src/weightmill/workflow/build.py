@@ -31,6 +31,7 @@ class Request:
     refusal: str | None = None  # why the settings cannot be built
     force: bool = False
     uses_conda: bool = False
+    is_local: bool = True  # whether its jobs run on this machine
     verification: str | None = None  # a digest of all that would verify it, if the run does
     forces_verification: bool = False
 

@@ -22,7 +22,7 @@ from weightmill.store.digests import digest_of
 from weightmill.store.partition import CUT_RULES, Graph
 from weightmill.store.segments import Span, pack_segment
 from weightmill.store.signatures import Signature
-from weightmill.workflow import legacy, source
+from weightmill.workflow import source
 from weightmill.workflow.build import Build, lies_in
 from weightmill.workflow.manifest import Manifest, environments, program_state, settings_of
 from weightmill.workflow.measure import TOOLS, program_digest
@@ -49,11 +49,10 @@ class Draft:
         started, request = time.time_ns(), self.build.request
         self.sources = Sources(request.settings)
         self.graph = Graph(self.save, self.is_streamed)
-        self.planner = Planner(self._find, request.uses_conda)
+        self.planner = Planner(self._find, request.uses_conda, request.is_local)
         try:
             with planning(self.planner):
                 layout, accepted = described(self.build.target, self.sources, request.settings)
-                layout = legacy.adapted(layout)
         except Unmeasured:
             self.is_measuring = True
         else:
@@ -169,6 +168,9 @@ class Draft:
         for node in nodes.values():
             if node.kind != "results":
                 continue
+            own = [read for read in node.reads if isinstance(read, Span) or not nodes[read].rule]
+            if own and self.shards():
+                raise whole_source_needed(f"Measuring {node.label}")
             self.planner.programs.update(node.demands.programs)
             for program in node.demands.programs:
                 if not (request.uses_conda or shutil.which(program)):
@@ -179,9 +181,6 @@ class Draft:
             # The plan's own environment has no extras. The measurement runs outside it.
             if not (request.uses_conda or all(map(find_spec, node.demands.libraries))):
                 raise needs_verify_extra(f"Measuring {node.label}")
-            own = [read for read in node.reads if isinstance(read, Span) or not nodes[read].rule]
-            if own and self.shards():
-                raise whole_source_needed(f"Measuring {node.label}")
         if request.verification and self.shards():
             raise whole_source_needed("Verification")
 

@@ -1,8 +1,8 @@
 """One job's process: its arguments, its log, and how it ends."""
 
+import atexit
 import gc
 import importlib
-import os
 import signal
 import sys
 from contextlib import suppress
@@ -34,18 +34,18 @@ class _Tee:
         return getattr(self.terminal, name)
 
 
-def main(state: str, function: str, output: str, threads: str, log: str) -> None:
+def main(state: str, function: str, output: str, threads: str, log: str) -> int:
     """Call a function of this package, such as `link.link_output`, on the build in `state`."""
     build, terminal = Build(Path(state)), sys.stderr
     module, _, name = function.partition(".")
-    if module == "planning":
+    if name == "plan":
         gc.disable()  # A layout is many small objects and no garbage. Collecting takes a third.
-    job = getattr(importlib.import_module(f"weightmill.workflow.{module}"), name)
-    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))  # with no traceback
     try:
         with open(log, "w", buffering=1, encoding="utf-8", errors="backslashreplace") as file:
             sys.stderr = _Tee(terminal, file)
             try:
+                job = getattr(importlib.import_module(f"weightmill.workflow.{module}"), name)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
                 job(build, Path(output), int(threads))
             except (WeightmillError, OSError):
                 raise
@@ -57,12 +57,19 @@ def main(state: str, function: str, output: str, threads: str, log: str) -> None
                 raise WeightmillError(message) from None
             finally:
                 sys.stderr = terminal
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except (WeightmillError, OSError) as error:
-        _fail(build, explain(error), output, log)
-    _exit(0)
+        _report(build, explain(error), output, log)
+        return 1
+    finally:
+        atexit._run_exitfuncs()  # They remove temporary folders, and the caller skips them.
+        sys.stdout.flush()
+        sys.stderr.flush()
+    return 0
 
 
-def _fail(build: Build, message: str, shown: str, log: str) -> None:
+def _report(build: Build, message: str, shown: str, log: str) -> None:
     """Whoever reads the events prints the message when the run ends, below Snakemake's lines."""
     with suppress(WeightmillError):  # The summary has no request.
         shown = build.request.shown
@@ -70,11 +77,3 @@ def _fail(build: Build, message: str, shown: str, log: str) -> None:
         file.write(f"error: {message}\n")
     if not events.post("error", message, output=shown):
         print(f"error: {shown}: {message}", file=sys.stderr)
-    _exit(1)
-
-
-def _exit(status: int) -> None:
-    """All is written, and taking the interpreter apart costs a fifth of its start."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)

@@ -23,9 +23,16 @@ from weightmill.store.signatures import check_unchanged, signature
 from weightmill.workflow.build import Build
 from weightmill.workflow.encoding import assemble, join
 from weightmill.workflow.manifest import check_inputs
-from weightmill.workflow.plan import Plan, Step, blob_of
+from weightmill.workflow.plan import Plan, Step, blob_of, read_plan
+from weightmill.workflow.step_files import point_at
 
 TOOLS = "digests"  # where the cache notes which programs made a measurement
+
+
+def run_step(build: Build, output: Path, threads: int) -> None:
+    with build.locked(alone=False):
+        plan = read_plan(build)
+        point_at(output, measure(build, plan, plan.named(output.name), threads))
 
 
 def measure(build: Build, plan: Plan, step: Step, threads: int) -> Blob:

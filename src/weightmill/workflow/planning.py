@@ -3,9 +3,10 @@
 import json
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterable
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from io import StringIO
 from pathlib import Path
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from weightmill.workflow.drafting import Draft
 
 HASHING_JOB_BYTES = 16 << 30
+SMALL_SOURCE_BYTES = 32 << 20
 
 
 def plan(build: Build, output: Path, threads: int) -> None:
@@ -44,6 +46,33 @@ def replan(build: Build, output: Path, threads: int) -> None:
             for step in made.inputs(made.pending):
                 make(build, made, step, threads)
         write_bytes(output, json.dumps({"key": made.manifest.key}).encode())
+
+
+def plan_sheet(build: Build, output: Path, threads: int) -> None:
+    """Plan many targets, and encode those that are too small to be worth jobs of their own."""
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    with (
+        tempfile.TemporaryDirectory() as tempfile.tempdir,  # A pool's processes clear up nothing.
+        ProcessPoolExecutor(threads, get_context("fork")) as pool,
+    ):
+        planned = list(pool.map(_plan_row, build.load("targets")))
+    write_bytes(output, json.dumps(planned).encode())
+
+
+def _plan_row(state: str) -> bool:
+    from weightmill.workflow.steps import make
+
+    build = Build(Path(state))
+    with suppress(Exception), build.locked(alone=True):  # Its own job meets any fault again.
+        made = make_plan(build, threads=1, is_first=True)
+        parts = [made.by_key[key] for key in made.pending if made.by_key[key].kind == "part"]
+        if not made.shards and sum(step.read for step in parts) < SMALL_SOURCE_BYTES:
+            for step in made.inputs(step.key for step in parts):
+                make(build, made, step, threads=1)
+        return True
+    return False
 
 
 def check_source(build: Build, output: Path, threads: int) -> None:

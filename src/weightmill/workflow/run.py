@@ -16,8 +16,8 @@ from weightmill.errors import WeightmillError
 from weightmill.store.checksums import parse_checksums
 from weightmill.store.digests import digest_of
 from weightmill.store.signatures import signature
-from weightmill.targets import SUMMARY, TARGETS, prerequisites, verified_with
-from weightmill.workflow import locks, summary, verdict
+from weightmill.targets import TARGETS, prerequisites, verified_with
+from weightmill.workflow import locks, verdict, worker
 from weightmill.workflow import manifest as manifests
 from weightmill.workflow.build import Build, Request, lies_in, state_of
 from weightmill.workflow.manifest import DAMAGED, Manifest, why_stale
@@ -31,7 +31,6 @@ from weightmill.workflow_files import STATE
 # Snakemake cannot take back its word that later rules must run. So up to this many touched bytes
 # are hashed before the DAG is built, when the later rules are a user's own.
 MOST_BYTES_HASHED_EARLY = 16 << 30
-STOPPED = "The run stopped first. --keep-going builds all that can be built."
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,11 @@ class Host:
     looks_back: bool = False  # the DAG is only to be shown, as in a report
     is_imported: bool = False
     uses_conda: bool = False
+    is_local: bool = True
     forces: Callable[[str], bool] = lambda path: False  # whether it is to be made regardless
     is_made: Callable[[str], bool] = lambda path: False  # whether any rule has it as an output
     outputs: Sequence[str] = ()  # with their wildcards, of all rules that read no target of ours
-    locks: bool = True  # whether other runs are kept from the output folder
+    has_jobs: bool = True  # whether they are processes, which need locks and a worker
 
 
 @dataclass
@@ -57,6 +57,8 @@ class Status:
     made: list[str]  # the inputs that rules make, ours or the user's
     plain: list[str]  # the other local inputs
     is_wanted: bool = False  # whether the run needs the target itself, and not just a step of it
+    has_new_plan: bool = False  # whether this run's `plan_sheet` has planned it
+    is_unverified: bool = False
 
     @property
     def is_built(self) -> bool:
@@ -67,11 +69,10 @@ class Run:
     def __init__(self, models: Models, folders: str, host: Callable[[], Host]) -> None:
         """`folders` is the regular expression of the folders that our rules match."""
         self.models, self.folders, self.host = models, folders, host
+        self.shows_dag = False
         self.name = os.urandom(8).hex()
         self.stamps = STATE / "stamps" / digest_of(folders)[:8]
         self.statuses: dict[Path, Status] = {}  # by state folder
-        self.unverified: dict[Path, bool] = {}
-        self.summary: tuple[str, list[summary.Line]] | None = None
         self._stamped: dict[str, tuple[str, bool]] = {}
         self._said: set[str] = set()
         self._visiting: list[Path] = []
@@ -93,7 +94,7 @@ class Run:
         is_stale = not status.is_planned and bool(
             status.reasons or (status.build.steps / "plan.json").exists()
         )
-        return self._stamp(status.build, "plan", status.reasons or ["no plan"] if is_stale else [])
+        return self.stamp(status.build, "plan", status.reasons or ["no plan"] if is_stale else [])
 
     def want(self, folder: str, target: str) -> list[str]:
         """Have a stale target built. Returns the stamp for its link, if that needs one."""
@@ -103,14 +104,17 @@ class Run:
             if host.executes and not (status.is_planned or status.is_wanted):
                 (build.steps / "plan.json").unlink(missing_ok=True)  # It is made again if needed.
             status.is_wanted = True
-            self._stamp(build, "plan", [])
+            self.stamp(build, "plan", [])
             return []
         status.is_wanted = True
         verb = "building" if host.executes else "would be built"
         self._say(f"{build.request.shown}: {verb} ({'; '.join(status.reasons)})")
-        if status.is_planned and not host.executes:  # Its steps can be shown.
-            return [self._stamp(build, "link", status.reasons)]
-        self._stamp(build, "plan", status.reasons)
+        if host.looks_back and not status.is_planned and self.shows_dag:
+            plan = f"{build.request.shown}.steps/plan.json"
+            self._say(f"To see the conversion rules of {target} too, build {plan} first.", None)
+        if status.has_new_plan or (status.is_planned and not host.executes):
+            return [self.stamp(build, "link", status.reasons)]
+        self.stamp(build, "plan", status.reasons)
         return []
 
     def streamed_plans(self) -> list[str]:
@@ -130,87 +134,30 @@ class Run:
             else []
         )
         is_current = made and listed and all(now and now[3] <= made[3] for now in listed)
-        return self._stamp(build, rule, [] if is_current else ["its files changed"])
+        return self.stamp(build, rule, [] if is_current else ["its files changed"])
 
     def verdict_stamp(self, folder: str, target: str) -> str:
         status, host = self.status(folder, target), self.host()
-        if (state := status.build.state) not in self.unverified:
+        if status.build.request.verification is None:
             shown = status.build.request.shown + PASSED
-            force, verification = host.forces(shown), verdict.verification_of(status.build)
             request = replace(
-                status.build.request, verification=verification, forces_verification=force
+                status.build.request,
+                verification=verdict.verification_of(status.build),
+                forces_verification=host.forces(shown),
             )
             status.build = status.build.ask(request)
             if host.executes:
                 status.build.save_request()
-            is_stale = force or any(
-                self.status(folder, name).reasons for name in verified_with(target)
+            status.is_unverified = (
+                request.forces_verification
+                or any(self.status(folder, name).reasons for name in verified_with(target))
+                or not verdict.is_verified(status.build)
             )
-            self.unverified[state] = is_stale or not verdict.is_verified(status.build)
-            if not self.unverified[state]:
+            if not status.is_unverified:
                 self._say(f"{shown}: up to date", "current")
             elif not host.executes:
                 self._say(f"{shown}: to be verified")
-        return self._stamp(status.build, "verify", ["to be verified"] * self.unverified[state])
-
-    def sheet(self, folder: str) -> list[str]:
-        """The summary's inputs. Paths below `folder` start with its wildcard."""
-        if (model := self.models.at(folder)) is not self.models.main:
-            raise WeightmillError(model.refusal or f"{SUMMARY} is not a target of one row.")
-        path = Path(folder + SUMMARY)
-        if path.exists() and not (path.is_file() and summary.is_ours(path)):
-            raise WeightmillError(f"{path} is not a summary that weightmill wrote. Move it.")
-        lines: list[summary.Line] = []
-        inputs, is_stale = [], self.host().forces(str(path))
-        for row in self.models.rows:
-            inner = row.folder.removeprefix(self.models.main.folder)
-            for target in row.settings.targets:
-                lines.append([row.name, folder + inner + target])
-                status = self.status(folder + inner, target)
-                is_verified = row.settings.verify and target in verdict.CHECKS
-                inputs.append(f"{{folder}}{inner}{target}{PASSED if is_verified else ''}")
-                if is_verified:
-                    self.verdict_stamp(folder + inner, target)
-                is_stale |= bool(status.reasons or self.unverified.get(status.build.state))
-        is_stale = (
-            is_stale or not path.exists() or path.read_bytes() != summary.table(lines, {}, {})
-        )
-        self.summary, build = (str(path), lines), Build(state_of(folder, SUMMARY))
-        if self.host().executes:
-            build.save("lines", lines)
-        return [*inputs, self._stamp(build, "summary", ["a row changed"] * is_stale)]
-
-    def summarize_failure(self, found: Sequence[events.Event]) -> None:
-        """A summary stands, with each row's result or the cause of its failure."""
-        if self.summary is None:
-            return
-        made = {event["output"] for event in found if event["kind"] == "result"}
-        errors: dict[str, dict[str, None]] = {}
-        for event in found:
-            if event["kind"] == "error":
-                errors.setdefault(event.get("output", ""), {})[event["text"]] = None
-
-        def cause(status: Status) -> str:
-            request = status.build.request
-            if own := " ".join(errors.get(request.shown, ())) or request.refusal:
-                return own
-            failed = {role: cause(each) for role, each in status.upstream.items() if each.reasons}
-            return " ".join(
-                f"Its {role} was not built: {why}" for role, why in failed.items() if why
-            )
-
-        path, lines = self.summary
-        unbuilt, unverified = {}, {}
-        for _, output in lines:
-            status = self.statuses[state_of(*os.path.split(output))]
-            shown, why = status.build.request.shown, cause(status)
-            if status.reasons and shown not in made:
-                unbuilt[output] = why or STOPPED
-            elif self.unverified.get(status.build.state) and shown + PASSED not in made:
-                has_failed = os.path.exists(shown + verdict.FAILED) and why
-                unverified[output] = ("failed" if has_failed else "not run", why or STOPPED)
-        with suppress(OSError):
-            summary.write_summary(Path(path), lines, unbuilt, unverified)
+        return self.stamp(status.build, "verify", ["to be verified"] * status.is_unverified)
 
     @cached_property
     def _rows(self) -> set[int]:
@@ -245,12 +192,13 @@ class Run:
             model.refusal,
             host.forces(shown),
             host.uses_conda,
+            host.is_local,
         )
         status = Status(Build(state_of(folder, target)).ask(request), [], False, {}, [], [])
         absent = self._find_inputs(status, folder)
         build = status.build
         if host.executes:
-            if host.locks:
+            if host.has_jobs:
                 locks.lock_output_folder(self.models.output_dir.resolve())
             restore(build)
             build.save_request()
@@ -273,8 +221,9 @@ class Run:
             self._say(f"{shown}: no source is set, so this is the embedded example")
         if reasons and host.executes:
             _check_writable(build)
-        if host.executes and host.locks and (reasons or status.made):
+        if host.executes and host.has_jobs and (reasons or status.made):
             locks.lease(build.request.settings.cache_dir)
+            worker.serve_this_process(lambda: worker.start([target]))
         if manifest and not reasons and len(status.made) == len(status.upstream):
             for line in (f"{shown}: up to date, sha256 {manifest.sha256}", *manifest.closing):
                 self._say(line, "current")
@@ -357,7 +306,7 @@ class Run:
             return None
         return self.statuses.get(state) or self.status(model.folder, target)
 
-    def _stamp(self, build: Build, what: str, reasons: Sequence[str]) -> str:
+    def stamp(self, build: Build, what: str, reasons: Sequence[str]) -> str:
         """The first to ask decides, except that a wanted target's plan may yet become stale."""
         name, executes = f"{what}-{digest_of(str(build.state))[:16]}", self.host().executes
         path, is_stale = self._stamped.get(name, ("", False))
@@ -372,10 +321,10 @@ class Run:
     def _is_wanted(self, build: Build) -> bool:
         return build.state in self.statuses and self.statuses[build.state].is_built
 
-    def _say(self, text: str, kind: events.Kind = "note") -> None:
-        if not self.host().looks_back and text not in self._said:
+    def _say(self, text: str, kind: events.Kind | None = "note") -> None:
+        if not (kind and self.host().looks_back) and text not in self._said:
             self._said.add(text)
-            events.post(kind, text)
+            events.post(kind or "note", text)
             print(text, file=sys.stderr, flush=True)
 
 

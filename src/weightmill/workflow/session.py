@@ -17,11 +17,13 @@ from weightmill.configuration.values import CONFIG
 from weightmill.errors import WeightmillError, explain
 from weightmill.measuring import Rule
 from weightmill.targets import ENCODING_RULES
-from weightmill.workflow import locks
+from weightmill.workflow import locks, worker
 from weightmill.workflow.publish import settle
 from weightmill.workflow.run import Host, Run
+from weightmill.workflow.sheet import Sheet
 from weightmill.workflow_files import STATE
 
+DRAWINGS = {"--dag", "--rulegraph", "--filegraph", "--d3dag"}
 LATER_RULES = (*get_args(Rule), "assemble_files", "link_output")
 
 
@@ -56,8 +58,10 @@ def open_run(
         STATE.mkdir(parents=True, exist_ok=True)
         _listen()
         if not is_dry:
+            worker.serve_this_process(lambda: worker.start_if_first(arguments))
             locks.lock_working_folder()
     run = Run(models, "(?:.*/)?" if arguments is not None else _own_folders(models), host)
+    run.shows_dag = not DRAWINGS.isdisjoint(arguments or ())
     if not is_job:
         _remove_dead_links(models.output_dir)
         atexit.register(_settle, run, os.getpid())
@@ -81,15 +85,15 @@ def check_flags(until: Sequence[str], touches: bool) -> None:
         raise WeightmillError(f"--until cannot stop at {rule}. In its place, build {remedy}.")
 
 
-def close_run(run: Run, succeeded: bool) -> None:
+def close_run(run: Run, sheets: Iterable[Sheet], succeeded: bool) -> None:
     """For a run whose Snakefile is ours. One that said it would build, and did not, fails."""
     path = Path(os.environ[events.VARIABLE])
     unpublished = _settle(run, os.getpid()) if succeeded else []
     for shown in unpublished:
         message = "It is out of date, and Snakemake ran no job to publish it."
         events.post("error", message, output=shown)
-    if not succeeded:
-        run.summarize_failure(events.read(path)[0])
+    for sheet in () if succeeded else sheets:
+        sheet.summarize_failure(events.read(path)[0])
     if path.name == f"events-{os.getpid()}":
         found = events.read(path)[0]
         results = [event["text"] for event in found if event["kind"] == "result"]

@@ -15,23 +15,19 @@ from weightmill.store.digests import digest_of
 
 
 def hub_cache() -> Path:
-    """huggingface_hub's cache, by its documented variables, without the cost of importing it."""
-    home = os.environ.get("HF_HOME", str(_user_cache() / "huggingface"))
-    cache = os.environ.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub"))
-    return _expanded(os.environ.get("HF_HUB_CACHE", cache))
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
 
 
 def _user_cache() -> Path:
-    return _expanded(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
-
-
-def _expanded(path: str) -> Path:
-    return Path(os.path.expandvars(os.path.expanduser(path))).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser().absolute()
 
 
 def repo_folder(repo: str) -> str:
-    """The name that huggingface_hub gives the model's folder in its cache."""
-    return "models--" + repo.replace("/", "--")
+    from huggingface_hub.file_download import repo_folder_name
+
+    return repo_folder_name(repo_id=repo, repo_type="model")
 
 
 def snapshot(origin: HubOrigin) -> Path:

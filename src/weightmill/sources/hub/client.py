@@ -1,4 +1,4 @@
-"""Checkpoints on the Hugging Face hub. huggingface_hub is imported only to make a request."""
+"""Checkpoints on the Hugging Face hub. huggingface_hub is imported only for a hub source."""
 
 import hashlib
 import os
@@ -167,17 +167,6 @@ def _download(
     folder: Path | None = None,
 ) -> None:
     from huggingface_hub import hf_hub_download
-    from tqdm import tqdm
-
-    class Counter(tqdm):  # type: ignore[misc]
-        """The hub's client reports to this in place of a bar of its own."""
-
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": True})
-
-        def update(self, n: float | None = 1) -> None:
-            if progress:
-                progress.advance(int(n or 0))
 
     hf_hub_download(
         origin.repo,
@@ -187,8 +176,29 @@ def _download(
         local_dir=folder,
         endpoint=endpoint(),
         force_download=afresh,
-        tqdm_class=Counter,
+        tqdm_class=counter(progress),
     )
+
+
+def counter(progress: Progress | None) -> type[Any]:
+    """The class that the hub's client reports to, in place of bars of its own."""
+    from tqdm import tqdm
+
+    class Counter(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            if progress:
+                progress.advance(int(n or 0))
+
+        def update_transfer(self, n: float) -> None:
+            """Xet reports each byte as it arrives, and again to `update` as it is written."""
+
+        def set_transfer_postfix_str(self, text: str, refresh: bool = True) -> None:
+            """Xet calls this on a class that has `update_transfer`."""
+
+    return Counter
 
 
 def _discard(origin: HubOrigin, path: Path) -> None:

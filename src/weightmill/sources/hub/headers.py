@@ -1,14 +1,19 @@
 """Headers of shards that are still on the hub, read by range so that refusals cost no download."""
 
 import io
+import os
 import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from weightmill.dtypes import NUMPY, Array
 from weightmill.errors import Problems, WeightmillError
-from weightmill.sources.checkpoints.checkpoint import HubOrigin
+from weightmill.sources.checkpoints.checkpoint import Checkpoint, HubOrigin
 from weightmill.sources.checkpoints.folder import read_shards
 from weightmill.sources.checkpoints.shard import Header, Headers, read_shard
 from weightmill.sources.hub.cache import snapshot
@@ -16,6 +21,7 @@ from weightmill.sources.hub.client import PARALLEL_REQUESTS, absent, fetch
 from weightmill.sources.hub.errors import BadReply, Unreachable, requesting
 from weightmill.sources.hub.listing import endpoint
 from weightmill.sources.hub.records import Record, read_ranges, record_note, write_ranges
+from weightmill.tensors.recipes.tensor import Stored, Tensor
 
 _READ_AHEAD = 16 << 10
 
@@ -29,7 +35,7 @@ class _RemoteFile(io.RawIOBase):
 
     def __init__(self, origin: HubOrigin, filename: str, record: Record) -> None:
         self.origin, self.filename, self.record, self.position = origin, filename, record, 0
-        self._range(0, _READ_AHEAD)  # its answer gives the size
+        self.range(0, _READ_AHEAD)  # its answer gives the size
 
     def readable(self) -> bool:
         return True
@@ -42,12 +48,12 @@ class _RemoteFile(io.RawIOBase):
         return self.position
 
     def readinto(self, buffer: Any) -> int:
-        data = self._range(self.position, len(buffer)) if self.position < self.record.size else b""
+        data = self.range(self.position, len(buffer)) if self.position < self.record.size else b""
         buffer[: len(data)] = data
         self.position += len(data)
         return len(data)
 
-    def _range(self, start: int, length: int) -> bytes:
+    def range(self, start: int, length: int) -> bytes:
         if (start, length) not in self.record.ranges:
             ask, origin = partial(self._request, start, length), self.origin
             data = requesting(ask, origin.repo, origin.commit, self.filename)
@@ -95,6 +101,38 @@ def read_hub_shards(origin: HubOrigin, names: Collection[str], problems: Problem
             else:
                 headers[name] = header
     return headers
+
+
+def small_values(checkpoint: Checkpoint, tensor: Tensor) -> Array:
+    """A few values that a layout needs, also from a shard that is still on the hub."""
+    name = checkpoint.remote.get(tensor.path) if isinstance(tensor, Stored) else None
+    if not (checkpoint.hub and name and isinstance(tensor, Stored)) or os.path.exists(tensor.path):
+        return tensor.load()
+    # In the shard's record, so that they are asked for once, and held to the download.
+    with record_note(checkpoint.hub, name).alone():
+        record = read_ranges(checkpoint.hub, name) or Record()
+        known = len(record.ranges)
+        try:
+            data = _RemoteFile(checkpoint.hub, name, record).range(tensor.offset, tensor.nbytes)
+        except _NoRanges:
+            fetch(checkpoint.hub, [name])
+            return tensor.load()
+        if len(record.ranges) > known:
+            write_ranges(checkpoint.hub, name, record)
+    return np.frombuffer(data, NUMPY[tensor.dtype]).reshape(tensor.shape)
+
+
+def ends_differ(checkpoint: Checkpoint, first: Tensor, second: Tensor) -> bool:
+    """Whether two matrices of one shape differ in their first or their last row."""
+    if not (isinstance(first, Stored) and isinstance(second, Stored) and first.size):
+        return False
+
+    def row(matrix: Stored, number: int) -> Array:
+        offset = matrix.offset + number * matrix.nbytes // matrix.rows
+        values = small_values(checkpoint, replace(matrix, shape=(matrix.cols,), offset=offset))
+        return values.astype(np.float32)
+
+    return any(not np.array_equal(row(first, n), row(second, n)) for n in (0, first.rows - 1))
 
 
 def _read_remote(origin: HubOrigin, name: str) -> Header | None:

@@ -38,6 +38,7 @@ class SameValues(Recipe):
         if not same_values(self.tensor, self.head):
             raise WeightmillError(
                 f"config.json ties the head to the embedding, but {self.head.name} differs from "
-                f"{self.tensor.name}, as the download has now shown. Run again to get both."
+                f"{self.tensor.name}, as the download has now shown. Run again to get both, "
+                "with keep_source=true."
             )
         yield from ()
