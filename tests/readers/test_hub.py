@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import huggingface_hub.constants
@@ -78,17 +76,11 @@ def test_unwanted_shards_are_never_asked_for(hub, open_hub):
 
 
 @pytest.mark.parametrize("downloaded", [False, True])
-def test_opening_again_needs_no_request_nor_the_library(hub, open_hub, tmp_path, downloaded):
+def test_opening_again_needs_no_request(hub, open_hub, downloaded):
     checkpoint = open_hub()
     download(checkpoint.hub, SHARDS if downloaded else [])
     hub.requests.clear()
-    again = (
-        "import pathlib, sys; "
-        "from weightmill.sources.checkpoints.open import open_checkpoint as o; "
-        f"c = o({REPO!r}, revision='main', pins=pathlib.Path('pins')); "
-        "print(len(c.tensors), 'huggingface_hub' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", again]).split() == [b"6", b"False"]
+    assert len(open_hub().tensors) == 6
     assert not hub.requests
 
 

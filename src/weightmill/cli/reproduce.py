@@ -16,9 +16,9 @@ from weightmill.cli.launch import launch
 from weightmill.cli.terminal import print_lines
 from weightmill.configuration.values import CONFIG, absolute, locate
 from weightmill.errors import WeightmillError
-from weightmill.formats.gguf.imatrix import FILE_NAME
 from weightmill.formats.provenance import read_provenance
 from weightmill.losses import LOSSES
+from weightmill.release.shipped import shipped_settings
 from weightmill.settings import NO_EVALUATION, NO_NAME
 from weightmill.store.checksums import SUMS, parse_checksums, sha256_of
 from weightmill.targets import REVISIONS, TARGETS
@@ -146,12 +146,9 @@ def _files(
     files = {role: absolute(name, Path.cwd()) for role in FILES if (name := getattr(args, role))}
     has_text = "calibration" in files and not os.path.isdir(files["calibration"])
     if recorded["target"] == "release" and output.is_dir():
-        held = (
-            {"imatrix": str(output.absolute() / FILE_NAME)}
-            if (output / FILE_NAME).is_file()
-            else {}
-        )
-        files = {role: held[role] for role in held if role != "imatrix" or not has_text} | files
+        held = shipped_settings(output, scratch).items()
+        used = {role: path for role, path in held if role in recorded["inputs"]}
+        files = {role: used[role] for role in used if role != "imatrix" or not has_text} | files
     for role in FILES:
         if (
             role in recorded["inputs"]
@@ -183,6 +180,8 @@ def _rebuild(target: str, settings: Mapping[str, Any], folder: Path, jobs: int) 
 
 def _differences(recorded: Mapping[str, Any], rebuilt: Mapping[str, Any]) -> Iterator[str]:
     for role in (*REVISIONS, *FILES):
+        if role == "card" and "weights" in recorded:
+            continue  # The files hold only its front matter, which a download gives back.
         then, now = (each["inputs"].get(role) for each in (recorded, rebuilt))
         if then and now:
             for kind in ("files", "tensors"):
