@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import yaml
+from calibrating import calibrated
 from gguf_files import fields_of, tensors_of, write_gguf
 from huggingface_hub import ModelCard
 from models import END, TEXT, TOKENS, reference_logits, tiny_model
@@ -23,8 +24,11 @@ from weightmill.cli.main import main
 from weightmill.errors import WeightmillError
 from weightmill.formats.detect import detect
 from weightmill.formats.inputs import Sources
+from weightmill.release.card import comparison
+from weightmill.release.facts import Model
 from weightmill.release.quality import BUILT_IN, Trial, measure, write_reference
 from weightmill.release.sizes import working_bytes
+from weightmill.release.table import Row, suggested
 from weightmill.release.write import describe
 from weightmill.runtime import llama_cpp
 from weightmill.verification import release as release_checks
@@ -389,3 +393,35 @@ def test_verification_covers_every_file(release, settings, tmp_path):
         file.write(bytes(34 * 64))
     failed = {name for name, status in statuses(copy).items() if status == "failed"}
     assert failed >= {"checksums", "files", "Q8_0 tensors"}
+
+
+def test_a_fitted_file_is_compared_with_the_named_type_of_its_size(settings, tmp_path):
+    require("llama-perplexity")
+    statistics = calibrated(tmp_path, settings["source"]).folder
+    given = settings | {"quants": "fit-q4_k_m,fit-3.5bpw", "calibration": statistics}
+    release = build(tmp_path, "release", **given)
+    names = sorted(path.name for path in release.glob("*.gguf"))
+    assert names == ["Acme-1B-FIT-3.5BPW.gguf", "Acme-1B-FIT-Q4_K_M.gguf"]
+    card = (release / "README.md").read_text()
+    peers = dict(re.findall(r"(FIT-\S+) (?:is nearer|did not come).*? than (\w+), the named", card))
+    assert peers["FIT-Q4_K_M"] == "Q4_K_M"
+    assert peers["FIT-3.5BPW"].startswith(("Q3_K", "IQ3", "Q2_K"))
+    texts = {
+        text.text for text in ElementTree.parse(release / "quality.svg").iterfind(".//{*}text")
+    }
+    assert {"FIT-Q4_K_M", "Q4_K_M (not included)"} < texts
+    assert verdicts(release, **given)["files"].status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("divergence", "said", "chosen"),
+    [(0.05, "is nearer", "FIT-Q4_K_M"), (0.2, "did not come out better", "Q4_K_M")],
+)
+def test_a_fitted_file_that_is_no_better_is_not_suggested(divergence, said, chosen):
+    def row(label, value, peer=None):
+        figures = {"kl_divergence": value, "kl_divergence_se": 0}
+        return Row(Model(label, (label,), 1000, 4.5, peer), figures)
+
+    rows = [row("FIT-Q4_K_M", divergence, "Q4_K_M"), row("Q4_K_M", 0.1)]
+    assert said in comparison(*rows)
+    assert suggested(rows).model.label == chosen

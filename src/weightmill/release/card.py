@@ -53,7 +53,7 @@ def whole_name(model: Model) -> str:
 
 def comparison(fitted: Row, named: Row) -> str:
     own, other = fitted.model, named.model
-    distances = f"{fitted.distance[0]:.3g} against {named.distance[0]:.3g}"
+    distances = f"a distance of {fitted.distance[0]:.3g} against {named.distance[0]:.3g}"
     sizes = f"{human_size(own.nbytes)} against {human_size(other.nbytes)}"
     verdict = "is nearer to the unquantised model than"
     if not is_better(fitted, named):

@@ -1,10 +1,10 @@
 """The `device` setting, which is torch's name for a processor, as llama.cpp names it."""
 
 import re
-import shutil
 import subprocess
 
 from weightmill.errors import WeightmillError, warn
+from weightmill.measuring import runs_here
 
 PROGRAM = "llama-perplexity"
 # torch says cuda for AMD's cards too, and Vulkan drives any card.
@@ -13,7 +13,7 @@ _LISTING_SECONDS = 60
 
 
 def check_device(device: str) -> None:
-    if device != "cpu" and shutil.which(PROGRAM) and _named(device) is None:
+    if device != "cpu" and runs_here() and _named(device) is None:
         raise WeightmillError(f"{_lacking(device)} Install one that has, or set device=cpu.")
 
 

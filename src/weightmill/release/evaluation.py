@@ -13,7 +13,7 @@ from weightmill.formats.gguf.header import pack_fields, pack_preamble
 from weightmill.formats.inputs import Sources
 from weightmill.formats.statistics import read_statistics
 from weightmill.gguf_types import is_fitted
-from weightmill.measuring import can_run
+from weightmill.measuring import can_run, runs_here
 from weightmill.release.controls import controls_in
 from weightmill.release.devices import PROGRAM, check_device
 from weightmill.release.quality import BUILT_IN, MOST_CHARACTERS, Trial, check_length
@@ -87,6 +87,8 @@ def is_calibration(settings: Settings) -> bool:
 
 def is_known(architecture: str) -> bool:
     """Whether the llama.cpp on PATH has it. It prints no version, so it is shown a bare header."""
+    if not runs_here():  # envs/ has build 9222
+        return False
     field = {Keys.General.ARCHITECTURE: GGUFValue(architecture, GGUFValueType.STRING)}
     with NamedTemporaryFile(prefix="weightmill-", buffering=0) as file:
         file.write(pack_preamble(0, 1) + pack_fields(field) + bytes(GGUF_DEFAULT_ALIGNMENT))

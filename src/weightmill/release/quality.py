@@ -23,7 +23,7 @@ from weightmill.measuring import Job, Measurement, Needs
 from weightmill.release.controls import respelt_model, respelt_text
 from weightmill.release.devices import PROGRAM, device_options
 from weightmill.runtime import llama_cpp
-from weightmill.runtime.llama_quantize import run_program
+from weightmill.runtime.programs import run_program
 
 BUILT_IN = Path(__file__).with_name("evaluation.txt")
 CHUNK_TOKENS, FEWEST_TOKENS = 512, 256

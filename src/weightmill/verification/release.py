@@ -26,7 +26,7 @@ from weightmill.verification.source import Rederived
 
 _FIRST_PIECE = re.compile(r"(?s).*?(-FIT)?-([\w.]+?)(?:-00001-of-[0-9]{5})?\.gguf")
 _DTYPES = {label(dtype): dtype for dtype in GGUF_DTYPES}
-_FITTED = "weightmill.fit.type"
+_FITTED = "quantize.fit.type"
 
 
 def recognise(path: Path, settings: Settings) -> Recognised | None:

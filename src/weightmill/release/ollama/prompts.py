@@ -110,7 +110,7 @@ def _notes(
         yield "Ollama's own tools and thinking are off. To have them, delete the `PARSER` line."
         return
     if "count_sacks" in str(with_tools) or "tool_calls" in template.source:
-        yield "The `Modelfile` does not give the model tools, as its own template does."
+        yield "The model's template takes tools, which the `Modelfile` cannot express."
     if any(isinstance(text, str) and text != plain for text in (thinking, effort)):
         yield "The `Modelfile` cannot turn thinking on or choose its effort, as the template can."
     elif not parts_thinking and re.search("reasoning_content|thinking", template.source):
