@@ -1,6 +1,6 @@
 """A GGUF file's fields, and its tensors before they have types."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NoReturn
 
@@ -32,8 +32,6 @@ class Draft:
 
     writer: "GGUFWriter"  # for the fields only
     saved: Weights
-    task: str = "generate"
-    context_length: int | None = None  # the setting
     tensors: dict[str, Placed] = field(default_factory=dict)  # in the order of the file
     newer: bool = False  # whether it needs a newer llama.cpp than build 9222
     # What `within` puts before the names in the file and in the checkpoint.
@@ -67,18 +65,11 @@ class Draft:
         ending: str = ".weight",
         f32: bool = False,
         shape: tuple[int, ...] | None = None,
-        packed: str | None = None,
     ) -> None:
-        """One tensor, or several joined along their first axis. `packed` bytes need a `shape`."""
+        """One tensor, or several joined along their first axis."""
         name = self.file_prefix + name + ending
         shape = shape or (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        self.tensors[name] = Placed(name, shape, parts, f32, packed)
-
-    def stack(
-        self, name: str, parts: Sequence[Tensor], *, ending: str = ".weight", f32: bool = False
-    ) -> None:
-        """Tensors of one shape along a new first axis, as experts are."""
-        self.put(name, *parts, ending=ending, f32=f32, shape=(len(parts), *parts[0].shape))
+        self.tensors[name] = Placed(name, shape, parts, f32)
 
     def copy(
         self,

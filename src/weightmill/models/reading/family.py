@@ -3,15 +3,13 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from weightmill.models.decoder.model import Rope
+from weightmill.models.reading.rows import Weight
 
-if TYPE_CHECKING:
-    from weightmill.models.reading.config import Config
-    from weightmill.models.reading.rows import Weight
-
-Rows: TypeAlias = Iterable["Weight"]
+Config: TypeAlias = Any  # `reading.config.Config`, which is made from a table
+Rows: TypeAlias = Iterable[Weight]
 Values: TypeAlias = Mapping[str, Any]
 # Each key completes "it cannot have", and its value says whether this model has that.
 Limits: TypeAlias = Mapping[str, object]
@@ -29,7 +27,7 @@ GELU = ("gelu_tanh", "gelu")  # They differ by less than 0.0005, and each runtim
 NEVER = "(?!)"
 
 
-def _none(_: "Config") -> Values:
+def _none(_: Config) -> Values:
     return {}
 
 
@@ -40,14 +38,14 @@ class Graph:
     name: str
     # By key, without the architecture, in the file's order. An int is a uint32 and a float a
     # float32, and None is left out. The default is `gguf.fields.decoder`.
-    fields: Callable[["Config"], Values] | None = None
+    fields: Callable[[Config], Values] | None = None
     newer: bool = False  # whether build 9222 lacks it
     both_ways: "Graph | None" = None  # the one for a model that is not causal, if another
     adjacent_pairs: bool = False  # its rotary pairs are (2i, 2i + 1), so Q and K are permuted
     fused: tuple[str, ...] = ()  # QKV and GATE_UP, if a family with the decoder view has them
-    rope: Callable[["Config"], Rope] | None = None  # what it is told, if not the model's
+    rope: Callable[[Config], Rope] | None = None  # what it is told, if not the model's
     # Its attention scale, if the queries' weights are to make up for a model's other one.
-    attention_scale: Callable[["Config"], float] | None = None
+    attention_scale: Callable[[Config], float] | None = None
 
     # What it can compute. Anything else is refused.
     activations: tuple[str, ...] = ("silu",)
@@ -59,7 +57,7 @@ class Graph:
     multipliers: bool = False  # reads those of attention, embedding, residual and logits
     dense_layers: bool = False  # before those with experts
     renormalises: bool | None = True  # the chosen experts' weights; None if a field says
-    limits: Callable[["Config"], Limits] = _none
+    limits: Callable[[Config], Limits] = _none
 
 
 @dataclass(frozen=True)
@@ -85,11 +83,11 @@ class Port:
     biases: tuple[bool, ...] = (False, True)  # whether attention may lack them, or have them
     any_head_size: bool = True
     has_windows: bool = False
-    limits: Callable[["Config"], Limits] = _none
+    limits: Callable[[Config], Limits] = _none
 
     # How it reads config.json, which gains the family's defaults and the usual resolved values.
     rope_keys: Literal["rope_scaling", "either", "own"] = "rope_scaling"  # or rope_parameters too
-    config: Callable[["Config"], Values] = _none  # other values, under its keys
+    config: Callable[[Config], Values] = _none  # other values, under its keys
     assumes: Values = field(default_factory=dict)  # where it needs no key to be right
     needs: Values = field(default_factory=dict)  # with transformers' default for each
     unread: tuple[str, ...] = ()  # among those that it would gain
@@ -114,8 +112,8 @@ class Family:
     fixed: Values = field(default_factory=dict)  # keys that are supported with one value only
     harmless: tuple[str, ...] = ()  # patterns of keys that do not change what the model computes
 
-    tensors: Callable[["Config"], Rows] = lambda _: ()  # in the order of a GGUF file
-    layer: Callable[["Config", int], Rows] = lambda _, __: ()  # for `parts.stack.layers`
+    tensors: Callable[[Config], Rows] = lambda _: ()  # in the order of a GGUF file
+    layer: Callable[[Config, int], Rows] = lambda _, __: ()  # for `parts.stack.layers`
     prefix: str = "model."  # checkpoints come with and without it
     embedding: str = "embed_tokens"
     head: tuple[str, ...] = ("lm_head",)  # its spellings; none in an encoder
@@ -125,11 +123,11 @@ class Family:
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights
     tasks: tuple[str, ...] = ("generate", "embed")  # the first is the default
 
-    gguf: Graph | Callable[["Config"], Graph] | None = None
+    gguf: Graph | Callable[[Config], Graph] | None = None
     mlx: Port | None = None
-    view: bool | Callable[["Config"], bool] = False  # whether `DecoderConfig` says all it computes
+    view: bool | Callable[[Config], bool] = False  # whether `DecoderConfig` says all it computes
 
-    def graph(self, c: "Config") -> Graph | None:
+    def graph(self, c: Config) -> Graph | None:
         graph = self.gguf(c) if callable(self.gguf) else self.gguf
         return graph.both_ways if graph and graph.both_ways and not c.causal else graph
 

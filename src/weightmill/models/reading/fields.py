@@ -40,7 +40,6 @@ class Fields:
         self.values = {**self.defaults, **values}
         self.where = where
         self.problems = problems
-        self.warnings: list[str] = []  # for the caller to give, once the whole config is sound
         self._seen = set(self.defaults)
         self._sections: dict[str, Fields] = {}
 
@@ -55,9 +54,6 @@ class Fields:
                 yield from ((f"{key}.{k}", v) for k, v in self._sections[key].unread())
             elif key not in self._seen and value is not None:
                 yield key, value
-
-    def warn(self, message: str) -> None:
-        self.warnings.append(f"{self.where}: {message}")
 
     def require(self, condition: object, contradiction: str) -> None:
         """Refuse values that are each in range and cannot hold together."""
@@ -157,5 +153,4 @@ class Fields:
             value = {}
         if key not in self._sections:
             self._sections[key] = Fields(value, f"{self.where}, {key}", self.problems)
-            self._sections[key].warnings = self.warnings
         return self._sections[key]

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from weightmill.dtypes import FLOATS
 from weightmill.errors import Problems, warn
-from weightmill.models.reading.family import Family
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import mtp_prefixes, warn_of_absent_mtp
 from weightmill.sources.checkpoints.packings.unpack import is_spare_bias
@@ -26,12 +26,13 @@ OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm
 class Weights:
     """Names are without the family's prefix. FP8 is widened, and any adapter is merged.
 
+    `family` is the table, of which only the title and the names are used.
     A tensor that is absent or unfit is noted and stood in for, so that `finish` reports them all.
     """
 
     def __init__(
         self,
-        family: Family,
+        family: Any,
         checkpoint: Checkpoint,
         tensors: Mapping[str, Tensor],
         prefixes: Sequence[str] = (),
@@ -163,7 +164,7 @@ def has_channels_last(kernels: Tensor | None) -> bool:
     return kernels is not None and len(kernels.shape) == 3 and kernels.shape[1] > kernels.cols == 1
 
 
-def _holder(family: Family, names: Collection[str], prefixes: Sequence[str]) -> str:
+def _holder(family: Any, names: Collection[str], prefixes: Sequence[str]) -> str:
     """What all names start with because a trainer held the model in an attribute, as "net."."""
     start = next(iter(names), "").partition(".")[0] + "."
     ends = [f"{prefix}{family.embedding}.weight" for prefix in ("", family.prefix, *prefixes)]
