@@ -39,11 +39,13 @@ def differing(ours, theirs):
 def mlx_logits(folder, ids):
     import mlx.core as mx
     from mlx_lm import load
+    from mlx_lm.models.cache import make_prompt_cache
 
     mx.disable_compile()  # which needs a C++ compiler on Linux
     model, _ = load(str(folder))
     model.set_dtype(mx.float32)  # on a CPU, experts in floats run in no other type
-    return np.array(model(mx.array([list(ids)]))[0])
+    # Layers that share keys and values find them only in a cache.
+    return np.array(model(mx.array([list(ids)]), cache=make_prompt_cache(model))[0])
 
 
 def with_tensors(source, folder, change):

@@ -161,7 +161,7 @@ def test_mlx_lm_computes_what_transformers_does(source_of, name, tmp_path):
     ours = mlx_logits(
         build(tmp_path, "mlx", source=source, mlx_bits=16, **ROWS[name].settings), IDS
     )
-    twin = source.with_name("twin") if name == "mistral_consolidated" else source
+    twin = source.with_name("twin") if source.with_name("twin").exists() else source
     theirs = reference_logits(twin, IDS, auto=ROWS[name].auto)
     assert np.abs(ours - theirs).max() < theirs.std() * (
         5e-3 if name in GELU else ROWS[name].mlx_tolerance

@@ -1,22 +1,18 @@
 """Granite 4: Mamba-2 or attention in each layer, then a shared expert and any routed ones."""
 
-import math
-
 from weightmill.models import granite, granitemoe
 from weightmill.models.decoder.model import Experts
 from weightmill.models.gguf import fields as gguf
 from weightmill.models.parts.attention import attention
 from weightmill.models.parts.experts import read_experts
-from weightmill.models.parts.recurrent import Mamba, both_kinds, mamba, mamba_fields
+from weightmill.models.parts.recurrent import Mamba, both_kinds, checked, mamba, mamba_fields
 from weightmill.models.parts.stack import head_first, norm
 from weightmill.models.reading.config import Config, size
 from weightmill.models.reading.family import Graph, Limits, Port, Rows, Values
-from weightmill.models.reading.fields import shown
 from weightmill.models.reading.rows import Weight, unused, within
 from weightmill.tensors.recipes.views import slice_rows
 
 ATTENTION, MAMBA = ("attention", "full_attention"), ("mamba", "linear_attention")
-UNLIMITED = (None, [0, math.inf], [0, {"__float__": "Infinity"}])
 ROTATES = {"rope": True, "nope": False}
 
 
@@ -35,21 +31,10 @@ def attends(c: Config) -> tuple[bool, ...]:
 def read_mamba(c: Config) -> Mamba | None:
     if all(c.attends):
         return None
-    inner, heads, groups = 2 * c.d_model, c.mamba_n_heads, c.mamba_n_groups
-    for key, is_runnable in {
-        "mamba_expand": c.mamba_expand == 2,
-        "mamba_proj_bias": not c.mamba_proj_bias,
-        "mamba_d_state": inner % c.mamba_d_state == 0,
-        "time_step_limit": c.time_step_limit in UNLIMITED,
-    }.items():
-        if not is_runnable:
-            c.fields.unsupported(f"no runtime has this model's {key}, {shown(getattr(c, key))}.")
-    c.fields.require(
-        inner % heads == 0 and heads % groups == 0,
-        "mamba_n_heads must divide twice hidden_size, and be a multiple of mamba_n_groups",
-    )
-    d_conv = c.fields.size("mamba_d_conv", least=2)
-    return Mamba(inner, heads, groups, c.mamba_d_state, d_conv, c.mamba_conv_bias)
+    if c.mamba_expand != 2 or c.mamba_proj_bias:
+        c.fields.unsupported("mamba_expand must be 2, and mamba_proj_bias false.")
+    sizes = (c.mamba_n_heads, c.mamba_n_groups, c.mamba_d_state, size("mamba_d_conv", least=2)(c))
+    return checked(c, Mamba(2 * c.d_model, *sizes, c.mamba_conv_bias), "time_step_limit")
 
 
 def layer(c: Config, number: int) -> Rows:

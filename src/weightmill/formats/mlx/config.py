@@ -69,6 +69,9 @@ def mlx_config(
     reach = _fit_context(c, port, text, asked)
 
     document = {**_without_dropped(checkpoint.config), "text_config": text} if nested else text
+    if port.needs_nesting and not nested:
+        inside = {**text, "model_type": c.family}
+        document = {"model_type": text["model_type"], TIE: c.tied, "text_config": inside}
     usual = nested and nested.mlx_vocab_size
     if usual and document.get("vocab_size", usual) != c.vocab_size:
         document["vocab_size"] = c.vocab_size

@@ -67,8 +67,8 @@ def mlx_model(sources: Sources) -> MlxModel:
         warn(f"{note} It reads only text.")
 
     # mlx_lm.convert goes by these two keys alone. Without them each tensor keeps its type.
-    declared = document.get("torch_dtype") or (nested and document["text_config"].get("dtype"))
-    start = "language_model." if nested or port.model_type else ""
+    declared = document.get("torch_dtype") or document.get("text_config", {}).get("dtype")
+    start = port.outer if nested or port.model_type else ""
     parameters = {}
     for name, parameter in _arranged(c, port, found):
         if parameter.dtype in FLOATS and not re.search(port.uncast, name):

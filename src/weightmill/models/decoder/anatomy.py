@@ -90,8 +90,8 @@ def rope_contradictions(rope: Rope, head_dim: int) -> Iterator[str]:
         yield f"{width} of a head's {head_dim} values cannot rotate in pairs"
     if rope.theta <= 1:
         yield f"the rotary theta is {rope.theta}, and must be above 1"
-    if rope.scaling == "llama3" and rope.low_freq_factor >= rope.high_freq_factor:
-        yield "high_freq_factor must be above low_freq_factor"
+    if rope.scaling == "llama3" and rope.low_freq_factor > rope.high_freq_factor:
+        yield "high_freq_factor must not be below low_freq_factor"
     counts = {len(rope.short_factors), len(rope.long_factors)}
     if rope.scaling == "longrope" and counts != {width // 2}:
         yield f"short_factor and long_factor need {width // 2} numbers each"

@@ -37,7 +37,8 @@ def frequencies(rope: Rope, head_dim: int, length: int = 0) -> Array:
         slowed = np.ones_like(plain)
     elif rope.scaling == "llama3":
         turns = plain * rope.original_max_seq_len / math.tau
-        slowed = (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)
+        blend = rope.high_freq_factor - rope.low_freq_factor  # 0 in Llama 4 Scout
+        slowed = (rope.high_freq_factor - turns) / (blend or 1e-30)
     else:
         first, last = _yarn_ramp(rope, head_dim)
         slowed = (np.array(pairs, np.float64) - first) / ((last - first) or 0.001)

@@ -1,5 +1,6 @@
 """Layers with a state: short convolutions and Mamba-2."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,8 @@ from weightmill.tensors.recipes.arithmetic import negated_exp
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import reshape
 
+UNLIMITED = (None, [0, math.inf], [0, {"__float__": "Infinity"}])
+
 
 @dataclass(frozen=True)
 class Mamba:
@@ -21,6 +24,20 @@ class Mamba:
     d_state: int
     d_conv: int
     conv_bias: bool
+    normed: bool = True  # after the gate
+
+
+def checked(c: Config, m: Mamba, limit_key: str) -> Mamba:
+    """`limit_key` is that of the bounds on its time step."""
+    c.fields.require(
+        m.inner % m.heads == 0 and m.heads % m.groups == 0,
+        "Mamba's heads must divide its width, and be a multiple of its groups",
+    )
+    if m.inner % m.d_state:
+        c.fields.unsupported(f"a mamba_d_state of {m.d_state} must divide the width {m.inner}.")
+    if c.fields.get(limit_key) not in UNLIMITED:
+        c.fields.unsupported(f"{limit_key} is not supported, but from 0 to infinity.")
+    return m
 
 
 def both_kinds(c: Config) -> Limits:
@@ -81,6 +98,6 @@ def mamba(c: Config, m: Mamba) -> list[Weight]:
         Weight("dt_bias", (m.heads,), "ssm_dt", ending=".bias"),
         by_head("A_log", name="ssm_a", step=lambda logs: as_column(negated_exp(logs))),
         by_head("D", name="ssm_d", step=as_column),
-        Weight("norm", (m.inner,), "ssm_norm", step=by_group, f32=True),
+        Weight("norm", (m.inner,), "ssm_norm", when=m.normed, step=by_group, f32=True),
         Weight("out_proj", (c.d_model, m.inner), "ssm_out"),
     ]

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from weightmill.models.decoder.model import Rope
 from weightmill.models.reading.rows import Weight
+from weightmill.sources.lora.ends import AsTrained, as_saved
 
 Config: TypeAlias = Any  # `reading.config.Config`, which is made from a table
 Rows: TypeAlias = Iterable[Weight]
@@ -66,15 +67,18 @@ class Port:
 
     # A tensor has the first spelling of its row, and its saved values, but for these.
     head: Literal["config", "always", "never", "saved"] = "config"  # when there is one
+    outer: str = "language_model."  # before all names, in a multimodal model
     prefix: str = "model."  # before all but lm_head
     renames: tuple[tuple[str, str], ...] = ()
     experts: str = "switch_mlp"  # the module of the stacks
     plus_one: bool = False  # norms that multiply by 1 + w hold the sum
     like_gguf: Mapping[str, str] = field(default_factory=dict)  # its module for llama.cpp's tensor
+    is_reversible: bool = True  # False if those have other values than the saved ones
     unquantised: str = NEVER  # matrices of modules that MLX cannot quantise
     eight_bits: str = NEVER  # modules that have 8 bits in groups of 64, whatever is asked for
     uncast: str = NEVER  # tensors that keep their type, whatever config.json says
     model_type: str | None = None  # if it has a class only for the multimodal model
+    needs_nesting: bool = False  # and that class needs a text_config
     known_as: str | None = None  # its model_type for this one, where that is not nested
 
     # What it can compute. Anything else is refused.
@@ -120,6 +124,8 @@ class Family:
     copies: tuple[str, ...] = ()  # other names under which the embedding may be saved too
     # What it saves (in, out), which PEFT must be told: all linear layers, or stacks of experts.
     in_out: str | None = None
+    # The tensors under the names of an adapter's, if transformers renames them as it loads them.
+    as_trained: AsTrained = as_saved
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights
     tasks: tuple[str, ...] = ("generate", "embed")  # the first is the default
 

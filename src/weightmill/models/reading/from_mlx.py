@@ -1,6 +1,6 @@
 """Weights that mlx-lm has rearranged, put back into transformers' form by the family's table."""
 
-from weightmill.errors import WrongTarget
+from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.models.reading.registry import read_config
 from weightmill.models.reading.wrapper import Tensors
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
@@ -18,7 +18,16 @@ def from_mlx(checkpoint: Checkpoint, tensors: Tensors) -> Tensors:
     port, saved, c.mtp_layers = c.table.mlx, c.saved, 0
     if port is None:
         return tensors
-    rows = [row for row in c.table.tensors(c) if row.when and row.shape and not row.stacked]
+    if not port.is_reversible:
+        raise WeightmillError(
+            f"mlx-lm has multiplied the weights of {checkpoint.label} by {c.table.title}'s "
+            "multipliers and rounded them. Convert the checkpoint that it was made from."
+        )
+    rows = [
+        row
+        for row in c.table.tensors(c)
+        if row.when and row.modules and row.shape and not row.stacked
+    ]
     # mlx-lm adds the 1 to the norms when it turns the convolutions, and not again.
     is_turned = any(_is_turned(saved.peek(f"{row.modules[0]}.weight")) for row in rows)
     restored = dict(tensors)

@@ -12,8 +12,6 @@ from weightmill.sources.lora.ends import Traits
 _OTHERS = {
     "whisper": Traits(embedding="decoder.embed_tokens", head="proj_out", tied=True),
     "openai-gpt": Traits(in_out="linears"),
-    "llama4": Traits(in_out="experts"),
-    "llama4_text": Traits(in_out="experts"),
     "imagegpt": Traits(in_out="linears"),
 }
 
@@ -34,6 +32,7 @@ def traits_of(config: Mapping[str, Any]) -> Traits:
         copies=table.copies,
         tied=outer.tied if isinstance(outer, Nested) else table.defaults.get(TIE, False),
         in_out=table.in_out,
+        as_trained=table.as_trained,
     )
 
 

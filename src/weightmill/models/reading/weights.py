@@ -40,7 +40,9 @@ class Weights:
         self.family, self.checkpoint, self._tensors = family, checkpoint, tensors
         self.checks: list[Recipe] = []  # recipes of no bytes that refuse a source by its values
         self.mtp = mtp_prefixes(checkpoint.config, tensors)  # as saved, of the layers present
-        starts = "|".join(map(re.escape, sorted((*prefixes, family.prefix), key=len, reverse=True)))
+        starts = "|".join(
+            map(re.escape, sorted((*prefixes, family.prefix, "model."), key=len, reverse=True))
+        )
         prefix = re.compile(f"^{re.escape(_holder(family, tensors, prefixes))}(?:{starts})?")
         self._saved_as = {_modern(prefix.sub("", name)): name for name in sorted(tensors)}
         self.stand_ins: dict[str, Tensor] = {}  # for those missing, by their first spelling
