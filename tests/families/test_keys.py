@@ -52,7 +52,8 @@ def test_absent_fields_have_transformers_defaults(family):
     if "text_config" in whole:
         return
     numbers = {k: v for k, v in ours.table.defaults.items() if isinstance(v, int | float)}
-    assert {k: theirs.fields.values[k] or v for k, v in numbers.items()} == numbers
+    found = {key: theirs.fields.values[key] or value for key, value in numbers.items()}
+    assert {k: v[0] if isinstance(v, list) else v for k, v in found.items()} == numbers
 
 
 @pytest.mark.parametrize(

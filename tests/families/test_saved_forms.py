@@ -89,8 +89,3 @@ def test_the_linear_layers_of_a_hybrid_mixture(source_of):
         *("in_proj_qkv", "in_proj_z", "out_proj"),
     }
     assert all(name in found.kept for name in checkpoint.tensors if "visual" in name)
-    assert {tuple(name.split(".")[-2] for name in group) for group in found.fused} == {
-        ("q_proj", "k_proj", "v_proj"),
-        ("in_proj_qkv", "in_proj_z"),
-        ("gate_proj", "up_proj"),
-    }

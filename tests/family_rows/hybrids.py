@@ -25,9 +25,17 @@ def published(changes, make):
     return save
 
 
+def with_quiet_mlps(row, folder):
+    """Or 25 layers of random weights would amplify every rounding beyond the limit."""
+    shard = saved_model(row, folder) / "model.safetensors"
+    tensors = {n: t / 20 if "post_feedforward" in n else t for n, t in load_file(shard).items()}
+    save_file(tensors, shard, {"format": "pt"})
+    return folder
+
+
 def nested_by_hand(row, folder):
     """transformers needs timm for Gemma 3n's vision tower."""
-    twin = saved_model(replace(row, model_type="gemma3n_text"), folder.with_name("twin"))
+    twin = with_quiet_mlps(replace(row, model_type="gemma3n_text"), folder.with_name("twin"))
     shard = shutil.copytree(twin, folder) / "model.safetensors"
     tensors = {
         n.replace("model.", "model.language_model.", 1): t for n, t in load_file(shard).items()
@@ -102,6 +110,7 @@ LLAMA4_TOWER |= {"projector_input_dim": 32, "projector_output_dim": 32}
 GEMMA3N = {
     **SIZES,
     "num_hidden_layers": 5,
+    "intermediate_size": 1024,
     "head_dim": 32,
     "sliding_window": 16,
     "vocab_size_per_layer_input": TOKENS - 20,

@@ -30,8 +30,8 @@ OWN_KEYS, SPARSE_LAYERS, SPARSITY = 20, 10, 0.95
 
 def widths(c: Config) -> tuple[int, ...]:
     if isinstance(c.fields.get("intermediate_size"), list):
-        return c.fields.whole_numbers("intermediate_size", most=MOST_WIDTH, count=c.n_layer)
-    return (c.intermediate_size,) * c.n_layer
+        return tuple(c.fields.whole_numbers("intermediate_size", most=MOST_WIDTH, count=c.n_layer))
+    return (int(c.intermediate_size),) * int(c.n_layer)
 
 
 def sparsity(c: Config) -> list[float]:

@@ -125,7 +125,6 @@ FAMILY = llama.BASE.but(
     },
     harmless=("for_llm_compressor",),
     layer=layer,
-    in_out="experts",
     # Its rotary pairs are adjacent already, and the graph has its way of routing built in.
     gguf=Graph("llama4", fields, rope_factors=True, renormalises=None, limits=limits),
     mlx=Port(

@@ -1,4 +1,4 @@
-"""Nemotron-H and Nemotron 3: each layer is Mamba-2, attention, an MLP or experts, and nothing else."""
+"""Nemotron-H and Nemotron 3: each layer is only Mamba-2, attention, an MLP or experts."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Nomic BERT: an encoder with rotary positions and SwiGLU, in its makers' names or transformers'."""
+"""Nomic BERT: an encoder with rotary positions and SwiGLU, under either set of names."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -28,20 +28,16 @@ RENAMES = {
 APART = tuple(f"self_attn.{letter}_proj" for letter in "qkv")
 
 
-def as_trained(tensors: Mapping[str, Tensor], adapted: Collection[str]) -> Mapping[str, Tensor]:
+def as_trained(name: str, tensor: Tensor, adapted: Collection[str]) -> Mapping[str, Tensor]:
     """Under transformers' names, for an adapter that has them."""
-    if any("encoder.layers" in name for name in adapted):
-        return tensors
-    found = {}
-    for name, tensor in tensors.items():
-        for old, new in RENAMES.items():
-            name = name.replace(old, new)
-        if ".attn.Wqkv." in name and tensor.shape[0] % 3 == 0:
-            thirds = zip(APART, split(tensor, *[tensor.shape[0] // 3] * 3), strict=True)
-            found |= {name.replace("attn.Wqkv", module): third for module, third in thirds}
-        else:
-            found[name] = tensor
-    return found
+    if any("encoder.layers" in each for each in adapted):
+        return {name: tensor}
+    for old, new in RENAMES.items():
+        name = name.replace(old, new)
+    if ".attn.Wqkv." not in name or tensor.shape[0] % 3:
+        return {name: tensor}
+    thirds = zip(APART, split(tensor, *[tensor.shape[0] // 3] * 3), strict=True)
+    return {name.replace("attn.Wqkv", module): third for module, third in thirds}
 
 
 def named(c: Config, row: Weight) -> Weight:

@@ -36,7 +36,6 @@ FAMILY = qwen3_vl_text.FAMILY.but(
     config={"experts": experts, "shared_expert_intermediate_size": 0},
     harmless=("sliding_window",),
     layer=qwen2_moe.layer,
-    in_out="experts",
     gguf=Graph(
         "qwen3vlmoe", qwen3_vl_text.fields, limits=lambda c: {"dense layers only": not c.experts}
     ),

@@ -136,7 +136,8 @@ def _stack(dtype: str, parts: Sequence[Tensor]) -> Parameter:
 def _saved_type(c: Config, parts: Sequence[Tensor]) -> str:
     """What an adapter has changed goes back to the type that it had, as in PEFT's merge."""
     saved, embedding = c.saved.checkpoint.tensors, c.saved.peek(f"{c.table.embedding}.weight")
-    usual = saved.get(embedding.name, embedding).dtype if embedding else "BF16"
+    ends = (saved.get(embedding.name, embedding), embedding) if embedding else ()
+    usual = next((each.dtype for each in ends if each.dtype in FLOATS), "BF16")  # It may be packed.
 
     def of(part: Tensor) -> str:
         if (original := saved.get(part.name)) and original.dtype.startswith(("F", "BF")):

@@ -8,11 +8,11 @@ import numpy as np
 
 from weightmill import losses
 from weightmill.errors import WeightmillError, WrongTarget, warn
+from weightmill.models.heads.by_name import is_qwen3_reranker
 from weightmill.models.heads.pooling import RANK, module_config, require_only
 from weightmill.models.reading.config import Config
 from weightmill.models.reading.rows import Weight, unused
 from weightmill.sources.checkpoints.modules import modules_of
-from weightmill.sources.checkpoints.reranker import is_qwen3_reranker
 from weightmill.tensors.recipes.arithmetic import subtract
 from weightmill.tensors.recipes.tensor import Tensor, constant
 from weightmill.tensors.recipes.views import concatenate, split, take

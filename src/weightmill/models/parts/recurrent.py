@@ -8,7 +8,6 @@ from functools import partial
 from weightmill.models.reading.config import Config
 from weightmill.models.reading.family import Limits, Values
 from weightmill.models.reading.rows import Weight, zero_bias
-from weightmill.models.reading.weights import Weights, has_channels_last
 from weightmill.tensors.recipes.arithmetic import negated_exp
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import reshape
@@ -58,16 +57,9 @@ def convolution(
         module,
         (channels, 1, length),
         name,
-        read=_kernels,
         step=lambda kernels: step(reshape(kernels, (channels, length))),
         f32=True,
     )
-
-
-def _kernels(saved: Weights, row: Weight) -> list[Tensor]:
-    name, (channels, _, length) = f"{row.modules[0]}.weight", row.shape
-    shape = (channels, length, 1) if has_channels_last(saved.peek(name)) else row.shape
-    return [reshape(saved.take(name, *shape), row.shape)]
 
 
 def state_fields(d_conv: int, d_state: int, groups: int, heads: int, inner: int) -> Values:

@@ -1,13 +1,13 @@
 """A family's table: its config keys, its tensors, and what each runtime makes of them."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from weightmill.models.decoder.model import Rope
 from weightmill.models.reading.rows import Weight
-from weightmill.sources.lora.ends import AsTrained, as_saved
+from weightmill.tensors.recipes.tensor import Tensor
 
 Config: TypeAlias = Any  # `reading.config.Config`, which is made from a table
 Rows: TypeAlias = Iterable[Weight]
@@ -122,10 +122,9 @@ class Family:
     embedding: str = "embed_tokens"
     head: tuple[str, ...] = ("lm_head",)  # its spellings; none in an encoder
     copies: tuple[str, ...] = ()  # other names under which the embedding may be saved too
-    # What it saves (in, out), which PEFT must be told: all linear layers, or stacks of experts.
-    in_out: str | None = None
-    # The tensors under the names of an adapter's, if transformers renames them as it loads them.
-    as_trained: AsTrained = as_saved
+    in_out: Literal["linears"] | None = None  # if it saves those (in, out)
+    # A saved tensor under the names that an adapter's need, if transformers renames it on loading.
+    as_trained: Callable[[str, Tensor, Collection[str]], Mapping[str, Tensor]] | None = None
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights
     tasks: tuple[str, ...] = ("generate", "embed")  # the first is the default
 

@@ -1,6 +1,9 @@
 """Weights that mlx-lm has rearranged, put back into transformers' form by the family's table."""
 
+import re
+
 from weightmill.errors import WeightmillError, WrongTarget
+from weightmill.models.reading.family import Family, Port
 from weightmill.models.reading.registry import read_config
 from weightmill.models.reading.wrapper import Tensors
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
@@ -45,7 +48,17 @@ def from_mlx(checkpoint: Checkpoint, tensors: Tensors) -> Tensors:
             elif row.plus_one and port.plus_one and is_turned:
                 tensor = less_one(tensor)
             restored[name] = concatenate([restored[name], tensor]) if name in restored else tensor
-    return restored
+    return {_prefixed(name, c.table, port): tensor for name, tensor in restored.items()}
+
+
+def _prefixed(name: str, family: Family, port: Port) -> str:
+    """With the prefix that transformers looks for, since output/bf16 keeps these names."""
+    if port.model_type and name.startswith("language_model."):
+        return re.sub(r"^model\.", "model.language_model.", name.removeprefix("language_model."))
+    if not name.startswith(port.prefix):
+        return name
+    inner = name.removeprefix(port.prefix)
+    return inner if inner.startswith(family.head) else family.prefix + inner
 
 
 def _is_turned(kernels: Tensor | None) -> bool:

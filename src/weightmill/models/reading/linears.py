@@ -11,13 +11,6 @@ from weightmill.sources.checkpoints.checkpoint import Checkpoint
 
 # By llama.cpp's names: gates of one value a head, which are too narrow for quantised kernels.
 _NARROW = ("ssm_alpha", "ssm_beta", "ssm_ba", "indexer.proj")
-# Those that vLLM computes as one matrix, so that they must have one type and one global scale.
-_FUSED = (
-    ("attn_q", "attn_k", "attn_v"),
-    ("attn_q_a", "attn_kv_a_mqa"),
-    ("attn_qkv", "attn_gate"),
-    *((f"ffn_gate{ending}", f"ffn_up{ending}") for ending in ("", "_shexp", "_exps")),
-)
 
 
 @dataclass(frozen=True)
@@ -25,7 +18,6 @@ class Linears:
     """By the names in the checkpoint."""
 
     kept: frozenset[str]  # all but the layers' plain matrices: ends, routers, towers, MTP and more
-    fused: tuple[tuple[str, ...], ...]
 
 
 def linear_layers(checkpoint: Checkpoint, tensors: Tensors) -> Linears | None:
@@ -36,20 +28,13 @@ def linear_layers(checkpoint: Checkpoint, tensors: Tensors) -> Linears | None:
         return None
     c.mtp_layers, graph = 0, c.table.graph(c)
     plain: set[str] = set()
-    groups: dict[tuple[str, tuple[str, ...], int], dict[str, None]] = {}
     for found in found_in(c):
         row = found.row
-        if not (found.key and _is_plain(row)):
-            continue
-        stem = gguf_name(row, graph.name if graph else "", c.table.prefix).removeprefix(row.block)
-        if stem in _NARROW:
-            continue
-        group = next((each for each in _FUSED if stem in each), (stem,))
-        for expert, part in enumerate(found.parts):
-            plain.add(part.name)
-            groups.setdefault((row.block, group, expert), {})[part.name] = None
-    fused = tuple(tuple(names) for names in groups.values() if len(names) > 1)
-    return Linears(frozenset(tensors.keys() - plain), fused)
+        if found.key and _is_plain(row):
+            name = gguf_name(row, graph.name if graph else "", c.table.prefix)
+            if name.removeprefix(row.block) not in _NARROW:
+                plain.update(part.name for part in found.parts)
+    return Linears(frozenset(tensors.keys() - plain))
 
 
 def _is_plain(row: Weight) -> bool:

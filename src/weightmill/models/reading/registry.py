@@ -3,7 +3,6 @@
 import math
 import pkgutil
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -177,10 +176,7 @@ def open_model(
 
 def found_in(c: Config) -> Iterator[Found]:
     """The checkpoint's tensors for each row. `c.saved` then reports what is wrong with them."""
-    rows = c.table.tensors(c)
-    if c.table.mlx and c.table.mlx.plus_one and c.saved.is_from_mlx:
-        rows = (replace(row, plus_one=False) for row in rows)  # MLX has added it.
-    return find(rows, c.saved)
+    return find(c.table.tensors(c), c.saved)
 
 
 def towers_note(checkpoint: Checkpoint) -> str | None:

@@ -1,10 +1,10 @@
 """What a model is used for: generate, embed or rerank."""
 
 from weightmill.errors import WeightmillError, WrongTarget, warn
+from weightmill.models.heads.by_name import is_qwen3_reranker
 from weightmill.models.reading.family import Family
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.modules import modules_of
-from weightmill.sources.checkpoints.reranker import is_qwen3_reranker
 
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 

@@ -56,11 +56,6 @@ class Weights:
     def is_faulty(self) -> bool:
         return bool(self._missing or self._unfit)
 
-    @property
-    def is_from_mlx(self) -> bool:
-        """Whether its convolutions show that mlx-lm has rearranged the tensors."""
-        return any(has_channels_last(t) for name, t in self._tensors.items() if "conv" in name)
-
     def has(self, name: str) -> bool:
         return name in self._saved_as
 
@@ -160,10 +155,6 @@ class Weights:
             f"describes a {self.family.title} model that needs each: check that the checkpoint is "
             "complete and that config.json is its own."
         )
-
-
-def has_channels_last(kernels: Tensor | None) -> bool:
-    return kernels is not None and len(kernels.shape) == 3 and kernels.shape[1] > kernels.cols == 1
 
 
 def _holder(family: Any, names: Collection[str], prefixes: Sequence[str]) -> str:

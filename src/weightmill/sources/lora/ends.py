@@ -1,6 +1,6 @@
 """What an adapter does to a model's two ends: the embedding and the head, which may be tied."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,6 @@ from weightmill.tensors.recipes.tensor import Tensor
 TIE_KEYS = ("tie_word_embeddings", "tie_weights", "tie_embedding")
 
 
-AsTrained = Callable[[Mapping[str, Tensor], Collection[str]], Mapping[str, Tensor]]
-
-
-def as_saved(tensors: Mapping[str, Tensor], adapted: Collection[str]) -> Mapping[str, Tensor]:
-    return tensors
-
-
 @dataclass(frozen=True)
 class Traits:
     """What a family's table says, for an adapter's sake. Modules are without any prefix."""
@@ -30,8 +23,7 @@ class Traits:
     head: str | None = "lm_head"  # None in an encoder
     copies: tuple[str, ...] = ()  # other names of the embedding, if all its uses are one
     tied: bool = False  # unless the config says
-    in_out: str | None = None  # "linears" or "experts", if those are saved (in, out)
-    as_trained: AsTrained = as_saved  # the base under the names that these of an adapter's need
+    in_out: str | None = None  # "linears", if those are saved (in, out)
 
 
 @dataclass(frozen=True)
