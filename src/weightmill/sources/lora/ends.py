@@ -50,7 +50,7 @@ def find_ends(
     traits: Traits | None = None,
 ) -> Ends | None:
     """None if the tensors hold no token embedding that we know."""
-    names, traits = BaseNames(tensors), traits or _assumed(config)
+    names, traits = BaseNames(tensors), traits or Traits()
     if (found := _end_names(names, traits)) is None:
         return None
     embedding, head = found
@@ -107,22 +107,13 @@ def doubtful_twins(
 
     Whatever the config says, transformers leaves a head untied that was saved with other values.
     """
-    traits = traits or _assumed(config)
+    traits = traits or Traits()
     ends = _end_names(BaseNames(tensors), traits)
     if ends is None or ends[1] not in tensors or not _is_tied(config, traits, has_head=True):
         return ()
     changed = (*parts.saved, *parts.tokens, *(f"{each.module}.weight" for each in parts.factors))
     is_changed = not set(map(bare, ends)).isdisjoint(map(bare, changed))
     return tuple(tensors[name] for name in ends) if is_changed else ()
-
-
-def _assumed(config: Mapping[str, Any]) -> Traits:
-    kind = str(config.get("model_type"))
-    return Traits(
-        head={"whisper": "proj_out", "gpt_neox": "embed_out"}.get(kind, "lm_head"),
-        copies=("encoder.embed_tokens", "decoder.embed_tokens") if kind == "t5" else (),
-        tied=kind in ("gpt2", "whisper", "t5") or kind.startswith("gemma"),
-    )
 
 
 def _end_names(names: BaseNames, traits: Traits) -> tuple[str, str] | None:
