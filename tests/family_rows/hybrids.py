@@ -160,7 +160,8 @@ ROWS = {
     "nemotron_h with experts": replace(
         nemotron,
         config=NEMOTRON_MOE,
-        lora=mixtures.lora("q_proj") | {"target_parameters": ["experts.up_proj", "experts.down_proj"]},
+        lora=mixtures.lora("q_proj")
+        | {"target_parameters": ["experts.up_proj", "experts.down_proj"]},
         shows=({"norm_topk_prob": False},),
     ),
     "nemotron_h with latent experts in groups": dense.variant(

@@ -72,7 +72,11 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     config = {**model.config, **_scheme(model, packings, settings)}
     files[CONFIG] = shards.json_file(dict(sorted(config.items())))
     bits, group = settings.mlx_bits, settings.mlx_group_size
-    summary = f"Matrices have {bits} bits in groups of {group}." if packings else "They are not quantised."
+    summary = (
+        f"Matrices have {bits} bits in groups of {group}."
+        if packings
+        else "They are not quantised."
+    )
     runtime = Runtime("MLX", "mlx", summary, [["mlx_lm.chat", "--model", "."]])
     return Folder(batches, with_card(sources, files, runtime, batches))
 

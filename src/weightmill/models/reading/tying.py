@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from weightmill.models.reading.weights import Weights
+from weightmill.sources.hub.headers import ends_differ
 from weightmill.tensors.recipes.equality import SameValues, same_values
 
 
@@ -21,6 +22,8 @@ def is_tied(saved: Weights, embedding_name: str, head_name: str) -> bool:
         if not as_saved or head.shape != embedding.shape:
             return False
         if checkpoint.remote:
+            if ends_differ(checkpoint, embedding, head):
+                return False
             # The layout is wanted before the download. Plan for what the config says, and check it.
             saved.checks.append(SameValues(embedding, head))
         elif not same_values(embedding, head):
