@@ -18,7 +18,7 @@ from weightmill.sources.checkpoints.packings.fp4 import with_blocks_widened
 from weightmill.sources.checkpoints.packings.unpack import CODES
 from weightmill.sources.checkpoints.plain import plain_weights
 from weightmill.sources.hub.records import doubt
-from weightmill.sources.lora.adapter import adapted, merge
+from weightmill.sources.lora.adapter import adapted
 from weightmill.sources.lora.base import base_of, is_adapter
 from weightmill.sources.lora.ends import Traits
 from weightmill.sources.tokenizers import overrides
@@ -129,8 +129,9 @@ class Sources:
 
             merged = own_layout().with_adapter(checkpoint, tensors, self.adapter)
         else:
-            config = self.opened["source"].config
-            merged = merge(tensors, config, self.adapter, _traits(config))
+            from weightmill.models.reading.traits import with_adapter
+
+            merged = with_adapter(tensors, self.opened["source"].config, self.adapter)
         self._adapted.update(each for name, each in merged.items() if each is not tensors.get(name))
         return merged
 

@@ -22,6 +22,7 @@ from weightmill.tensors.recipes.views import concatenate, slice_rows, stack, tra
 # Parameter -> Granite's name for it, and the spellings of the matrices whose rows it joins.
 _PARAMETERS = {
     "gate_up_proj": ("input_linear", (("gate_proj", "up_proj"), ("w1", "w3"))),
+    "up_proj": ("", (("up_proj",),)),  # of experts without a gate
     "down_proj": ("output_linear", (("down_proj",), ("w2",))),
 }
 # Older releases saved the factors the other way round, which a square shape would hide.
@@ -78,6 +79,8 @@ def merge_stacked(
         if (a.shape, b.shape) != ((count * rank, a.cols), (b.rows, count * rank)):
             continue
         flipped = _is_flipped(factors, experts)
+        if "up_proj" in layer and (flipped is not False or lora.peft_version < _CHECKED_PEFT):
+            continue  # Each of these two has the other's shape, turned.
         if flipped is None and (b.rows, a.cols) == experts.shape:
             has_biases = names.find(f"{module}.down_proj_bias") is not None
             flipped = _square_is_flipped(layer, factors, others, lora, has_biases)
@@ -163,7 +166,7 @@ def _square_is_flipped(
         for experts in layer.values() if other.module == factors.module else ():
             if (flipped := _is_flipped(other, experts)) is not None:
                 return flipped
-    if not is_checked or len(layer) < len(_PARAMETERS):
+    if not is_checked or len(layer) < 2:
         return None
     inner, hidden = layer["down_proj"].shape
     return layer["gate_up_proj"].shape == (hidden, 2 * inner)
@@ -180,6 +183,8 @@ def _misfit(factors: Factors, lora: LoraConfig) -> WeightmillError:
 
 def _layer(tensors: Mapping[str, Tensor], names: BaseNames, module: str) -> dict[str, _Experts]:
     layer = {name: _alike(*_stored(tensors, names, module, name)) for name in _PARAMETERS}
+    if layer["gate_up_proj"]:
+        del layer["up_proj"]
     return {name: experts for name, experts in layer.items() if experts}
 
 

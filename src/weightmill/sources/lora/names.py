@@ -12,7 +12,7 @@ ENCODER_EMBEDDINGS = ("embeddings.word_embeddings", "embeddings.tok_embeddings")
 
 _WRAPPERS = re.compile(
     r"^(0\.(?=(auto_)?model\.))?"  # the first module of a sentence-transformers model
-    r"(((auto_|language_|text_)?model|transformer|gpt_neox|bert|roberta)\.)+"
+    r"(((auto_|language_|text_)?model|transformer|backbone|gpt_neox|(nomic_)?bert|roberta)\.)+"
 )
 _RENAMED = (
     (".block_sparse_moe.", ".mlp."),
