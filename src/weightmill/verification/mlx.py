@@ -198,6 +198,7 @@ def _logits(
     """In float32, with the matrices widened by MLX: its quantised products are slow on a CPU."""
     import mlx.core as mx
     from mlx.utils import tree_unflatten
+    from mlx_lm.models.cache import make_prompt_cache
     from mlx_lm.models.mla import MultiLinear
     from mlx_lm.utils import dequantize_model, load_model
 
@@ -212,6 +213,8 @@ def _logits(
                 plain = name.removesuffix(".weight"), MultiLinear(1, 1, 1)
                 model.update_modules(tree_unflatten([plain]))
             model.load_weights([(name, mx.array(tensor.load().astype(np.float32)))], strict=False)
-        return [np.array(model(mx.array([prompt.ids]))[0]) for prompt in prompts.values()]
+        # Some models share keys and values between layers only through the cache.
+        given = (mx.array([prompt.ids]) for prompt in prompts.values())
+        return [np.array(model(ids, cache=make_prompt_cache(model))[0]) for ids in given]
     except Exception as error:  # transformers has just run the source, so the output is at fault
         raise WeightmillError(f"mlx-lm cannot run it: {summary(error)}") from None
