@@ -1,8 +1,10 @@
 """output/vllm: its tensors and its config are held to the source, and transformers runs it."""
 
+import io
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
@@ -111,7 +113,8 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
         runtime = "transformers" if widened is None else "transformers, given the tensors"
         own, unquantised = (partial(folder_logits, path, each) for each in (widened, true))
         subject = checkpoint_subject(source, true)
-        return check_behaviour(sources, subject, LIMITS["f32"], runtime, own, unquantised)
+        with redirect_stderr(io.StringIO()):  # compressed-tensors' progress bars have no switch
+            return check_behaviour(sources, subject, LIMITS["f32"], runtime, own, unquantised)
 
     return {
         "checksums": lambda: check_sums(path),

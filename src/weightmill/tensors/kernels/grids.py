@@ -52,7 +52,9 @@ def _bits(run: int) -> int:
 
 def point_of(levels: Array) -> Array:
     bits = _bits(len(levels))
-    return reduce(np.add, (level.astype(np.int32) << bits * i for i, level in enumerate(levels)))
+    shifted = [level.astype(np.int32) << bits * i for i, level in enumerate(levels)]
+    point: Array = reduce(np.add, shifted)
+    return point
 
 
 def levels_of(points: Array, run: int) -> Array:

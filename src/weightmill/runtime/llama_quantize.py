@@ -1,1 +1,0 @@
-from weightmill.runtime.programs import run_program as run_program
