@@ -13,6 +13,17 @@ LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_positi
 ALPHA = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 1.0, "alpha": 20.0}
 
 
+def in_float32(row, folder):
+    """xIELU's weights start as BF16 whatever the model's type. Each layer gets its own beta."""
+    from safetensors.torch import load_file, save_file
+
+    shard = saved_model(row, folder) / "model.safetensors"
+    tensors = {name: tensor.float() for name, tensor in load_file(shard).items()}
+    tensors["model.layers.1.mlp.act_fn.beta"] += 0.25
+    save_file(tensors, shard, {"format": "pt"})
+    return folder
+
+
 def without_choice_bias(row, folder):
     shard = saved_model(row, folder) / "model.safetensors"
     tensors = {name: t * ("correction_bias" not in name) for name, t in load_file(shard).items()}
@@ -64,6 +75,7 @@ ROWS = {
         shows=({"rope_parameters": {**ALPHA, "alpha": 1.0}},),
         mlx="converted",
     ),
+    "apertus": Row("apertus", {**SIZES, "rope_parameters": LLAMA3}, make=in_float32, mlx="run"),
     "starcoder2": Row("starcoder2", THETA, tolerance=GELU, mlx="converted", mlx_tolerance=5e-3),
     "phi": Row("phi", {**THETA, "partial_rotary_factor": 0.25}, tolerance=GELU, mlx="converted"),
 }
