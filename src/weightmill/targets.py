@@ -194,7 +194,8 @@ def prerequisites(target: Target, settings: Settings) -> dict[str, str]:
     is_text = not os.path.isdir(settings.calibration)
     is_plotted = is_text and settings.evaluation != NO_EVALUATION
     is_shipped = target.name == "release" and (named or is_plotted)
-    if named - {*FLOATS, "q8"} or (named and settings.tensor_types) or is_shipped:
+    is_used = named - {*FLOATS, "q8"} or (named and settings.tensor_types)
+    if settings.imatrix is None and (is_used or is_shipped):
         first["imatrix"] = "imatrix.gguf"
     is_fed_back = target.name == "vllm" and settings.scheme == "w4a16"
     if (is_fed_back or any(map(_is_fitted, dtypes))) and is_text:

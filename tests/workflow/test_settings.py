@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from jsonschema import Draft202012Validator
 from projects import NATIVE, PAP, assert_published, copy_of, native_sha256
 from support import ROOT, settings_for, snakemake
 
-from weightmill.configuration.models import Models, as_typed
+from weightmill.configuration.models import Models, as_typed, overlay
 from weightmill.configuration.values import SETTINGS, kind_of, schema, settings_help, validate
 from weightmill.errors import WeightmillError
-from weightmill.targets import TARGETS
+from weightmill.targets import TARGETS, prerequisites
 
 STORED = Path(__file__).parent / "stored"
 
@@ -178,3 +179,10 @@ def test_a_stored_config_and_sheet_with_a_byte_order_mark_and_crlf(tmp_path):
 def test_a_path_variable_in_the_output_folder_is_refused():
     with pytest.raises(WeightmillError, match="output_dir holds <old>"):
         Models({"output_dir": "runs/llama <old>"})
+
+
+def test_a_matrix_may_stand_beside_statistics_but_not_beside_a_text(tmp_path):
+    both = settings_for(tmp_path, imatrix="m.gguf", calibration=tmp_path)
+    assert prerequisites(TARGETS["release"], replace(both, quants=("q4_0", "fit-q4_0"))) == {}
+    assert overlay({"imatrix": "m"}, {"calibration": str(tmp_path)}).keys() >= {"imatrix"}
+    assert overlay({"imatrix": "m"}, {"calibration": "a.txt"}) == {"calibration": "a.txt"}

@@ -12,11 +12,11 @@ from weightmill.configuration.files import SECTION, read_config, section
 from weightmill.configuration.sheet import PATH_VARIABLE, Row, read_sheet
 from weightmill.configuration.values import (
     CONFIG,
-    MATRIX_SETTINGS,
     SETTINGS,
     WORKFLOW_SETTINGS,
     absolute,
     is_text,
+    matrix_settings,
     resolve,
     validate,
 )
@@ -52,7 +52,7 @@ def settings_of_run(
 
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of `over` win, and its importance matrix does so however either names one."""
-    replaced = MATRIX_SETTINGS if any(map(over.get, MATRIX_SETTINGS)) else set()
+    replaced = matrix_settings(under) if matrix_settings(over) else set()
     return {name: value for name, value in under.items() if name not in replaced} | dict(over)
 
 

@@ -26,8 +26,6 @@ WORKFLOW_SETTINGS = {"models": Config.models, "output_dir": Config.output_dir}
 MOST_LAYERS = 10_000
 LONGEST_NAME_BYTES = 200
 LARGEST_PATTERN_FILE_BYTES = 1 << 20
-# Either gives the importance matrix.
-MATRIX_SETTINGS = {"imatrix", "calibration"}
 
 ALIASES = {
     **dict.fromkeys(("fp32", "float32", "float"), "f32"),
@@ -131,6 +129,13 @@ def unfit_for_a_file(name: str) -> str | None:
     return None
 
 
+def matrix_settings(given: Mapping[str, Any]) -> set[str]:
+    """Those that give the importance matrix. A folder of statistics can stand beside one."""
+    names = {name for name in ("imatrix", "calibration") if given.get(name)}
+    is_folder = os.path.isdir(os.path.expanduser(str(given.get("calibration"))))
+    return names - {"calibration"} if is_folder else names
+
+
 def validate(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that have a value, in their one spelling."""
     problems, values = Problems(), {}
@@ -144,7 +149,7 @@ def validate(given: Mapping[str, Any]) -> dict[str, Any]:
                 problems.add(f"{name}={shown} is not valid: expected {_expected(kind_of(name))}.")
     if isinstance(stem := values.get("model_name"), str) and (fault := unfit_for_a_file(stem)):
         problems.add(f"model_name={stem!r} cannot be part of a file's name: {fault}.")
-    if values.keys() >= MATRIX_SETTINGS:
+    if len(matrix_settings(values)) > 1:
         problems.add(
             "imatrix and calibration are both set. Keep imatrix to use a matrix that you have, "
             "or calibration to build one from a text."
