@@ -217,7 +217,7 @@ def test_split_files_a_matrix_and_a_collapsed_type(settings, tmp_path, capsys):
     assert float(rows["f32"]["kl_divergence"]) < 1e-4 < float(rows["tq2_0"]["kl_divergence"])
     assert re.findall(r"quality of (\w+) has collapsed", card) == ["TQ2_0"]
     assert "TQ2" not in card.partition("## Which file to pick")[2].partition("##")[0]
-    assert lines_of(release)[0] == "FROM ./Acme-1B-F32.gguf"
+    assert lines_of(release)[1] == "FROM ./Acme-1B-F32.gguf"
     assert f"llama-gguf-split --merge {pieces[0].name} Acme-1B-F32.gguf" in card
     require("ollama")
     assert {check.status for check in verdicts(release, **given).values()} == {"passed"}

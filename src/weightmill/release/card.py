@@ -51,6 +51,10 @@ def whole_name(model: Model) -> str:
     return re.sub(r"-00001-of-\d{5}(?=\.gguf$)", "", model.files[0])
 
 
+def joining(model: Model) -> list[str]:
+    return ["llama-gguf-split", "--merge", model.files[0], whole_name(model)]
+
+
 def comparison(fitted: Row, named: Row) -> str:
     own, other = fitted.model, named.model
     distances = f"a distance of {fitted.distance[0]:.3g} against {named.distance[0]:.3g}"
@@ -176,7 +180,7 @@ def _ollama(facts: Facts, model: Model) -> Iterator[str]:
     )
     yield f"With Ollama, from this folder. {link(MODELFILE)} names the {model.label} file.{joined}"
     yield commands(
-        *([["llama-gguf-split", "--merge", model.files[0], whole_name(model)]] if joined else []),
+        *([joining(model)] if joined else []),
         ["ollama", "create", tag, "-f", MODELFILE],
         *([["ollama", "run", tag]] if facts.task == "generate" else []),
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from weightmill.errors import WeightmillError, warn
 from weightmill.measuring import Documents, Job
-from weightmill.release.card import comparison, model_card, whole_name
+from weightmill.release.card import comparison, joining, model_card, whole_name
 from weightmill.release.facts import CARD, MODELFILE, PLOT, TABLE, Facts
 from weightmill.release.plot import Point, plot
 from weightmill.release.quality import Quality, read_figures
@@ -48,9 +48,11 @@ def documents(facts: Facts, rows: Sequence[Row]) -> dict[str, bytes]:
             warn(comparison(fitted, named))
     texts = {TABLE: table(facts, rows), CARD: model_card(facts, rows)}
     if facts.modelfile.refusal is None:
-        files = [whole_name(suggested(rows).model)]
+        model = suggested(rows).model
+        files = [whole_name(model)]
         files += [facts.projector] if facts.projector and facts.modelfile.takes_projector else []
-        texts[MODELFILE] = facts.modelfile.text(files)
+        first = f"# First run: {shlex.join(joining(model))}\n" if model.files[1:] else ""
+        texts[MODELFILE] = first + facts.modelfile.text(files)
     if facts.unmeasured is None:
         title = f"{facts.name}: size against quality"
         texts[PLOT] = plot(title, _MEASURES[facts.task], list(map(_point, rows)))

@@ -26,7 +26,6 @@ from weightmill.verification.source import Rederived
 
 _FIRST_PIECE = re.compile(r"(?s).*?(-FIT)?-([\w.]+?)(?:-00001-of-[0-9]{5})?\.gguf")
 _DTYPES = {label(dtype): dtype for dtype in GGUF_DTYPES}
-_FITTED = "quantize.fit.type"
 
 
 def recognise(path: Path, settings: Settings) -> Recognised | None:
@@ -84,7 +83,7 @@ def _named_type(file: Path) -> str | None:
     if found is None:
         return None
     with suppress(WeightmillError):  # Its checks will say how it is damaged.
-        if found[1] and _FITTED in read_header(file).fields:  # or the model's name ends in FIT
+        if found[1] and gguf_checks.FITTED in read_header(file).fields:  # or the model's name ends in FIT
             return f"fit-{_DTYPES.get(found[2], found[2].lower())}"
     return _DTYPES.get(found[2])
 
