@@ -9,7 +9,9 @@ import pytest
 from adapters import tiny_adapter
 from gguf_files import fields_of, pieces_of, recipes_of, tensors_of, write_pieces
 from models import TEXT, tiny_model
+from packed_models import gptq, repacked
 from support import require, settings_for
+from vision_models import seeing_model
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.gguf.naming import model_name
@@ -97,6 +99,23 @@ def test_the_publishers_base_is_in_the_file(source):
     (card := source.parent / "card.md").write_text("---\nbase_model: acme/Tuned\n---\n")
     fields = general(release(source, card=card)[0])
     assert fields["base_model.0.repo_url"] == "https://huggingface.co/acme/Tuned"
+
+
+def test_the_card_says_which_files_were_rounded_twice(plain, tmp_path):
+    repacked(plain, tmp_path / "packed", *gptq(4))
+    resolved = settings_for(tmp_path, source="packed", quants="f16,q2_k", evaluation="none")
+    [note] = describe(Sources(resolved), resolved).documents.facts.limits
+    assert "rounded twice" in note
+    assert note.endswith("This holds for Q2_K.")
+
+
+def test_a_vision_model_has_its_projector_and_no_warning(tmp_path, capsys):
+    source = seeing_model("smolvlm", tmp_path / "source")
+    resolved = settings_for(tmp_path, source=source, quants="q8", evaluation="none")
+    assert (
+        describe(Sources(resolved), resolved).documents.facts.projector == "mmproj-model-F16.gguf"
+    )
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_names(source):

@@ -62,7 +62,7 @@ def check_ollama(
             ollama = stack.enter_context(serving(scratch))
         except OSError as error:
             raise NotRun(str(error)) from None
-        ollama.create(NAME, scratch / MODELFILE)
+        _create(ollama, scratch / MODELFILE)
         _load(ollama, task)
         if template is None:
             return Finding([], {"conversations": 0})
@@ -85,6 +85,15 @@ def _place(file: Path, place: Path) -> None:
     line = [JOIN, "--merge", str(file.absolute()), str(place)]
     if subprocess.run(line, capture_output=True, check=False).returncode != 0:
         raise WeightmillError(f"{JOIN} cannot join the pieces of {place.name}")
+
+
+def _create(ollama: Ollama, modelfile: Path) -> None:
+    try:
+        ollama.create(NAME, modelfile)
+    except WeightmillError as failure:
+        if "no space left" in str(failure):
+            raise NotRun("there is no room for Ollama's copy of the model. Set TMPDIR.") from None
+        raise
 
 
 def _load(ollama: Ollama, task: str) -> None:

@@ -21,7 +21,7 @@ from weightmill.text import decoded, read_text
 MOST_BYTES = 2 << 20  # Front matter with many benchmark results has a quarter of that.
 MOST_ITEMS, LONGEST_ITEM = 10_000, 2_000
 HUB = "https://huggingface.co"
-_OPENING = re.compile(rb"\W{0,64}?---[ \t]*\r?\n")
+_OPENING = re.compile(rb"[\x80-\xff]{0,3}\s*---[ \t]*\r?\n")  # after any byte order mark
 _CLOSING = re.compile(rb"^---[ \t]*\r?$", re.MULTILINE)
 
 

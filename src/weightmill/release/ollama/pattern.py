@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 SYSTEM, USER, ASSISTANT, END = "system", "user", "assistant", "end"
-NUMBERS = ("index", "round")
+NUMBERS = ("index", "round", "left")
 DAYS = {"today": 0, "yesterday": 1}  # Ollama has these two dates, and no clock
 DATE_FORMS = ("%Y", "%y", "%m", "%d", "%-m", "%-d", "%B", "%b", "%Y%m%d")
 
