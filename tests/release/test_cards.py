@@ -39,7 +39,7 @@ def files_of(folder, files=None, hub=None, **settings):
     if hub:
         origin = HubOrigin(hub, "0" * 40)
         sources.opened["source"] = replace(sources.opened["source"], hub=origin, listing=())
-    return with_card(sources, files or {}, RUNTIME)
+    return with_card(sources, files or {}, RUNTIME, [])
 
 
 def card_of(folder, **settings):

@@ -51,7 +51,8 @@ TEMPLATES = {
     "numbered": (
         "{% set ns = namespace(round=0) %}{% for m in messages %}{% if m.role == 'user' %}"
         "{% set ns.round = ns.round + 1 %}[Round {{ ns.round }}]{% endif %}"
-        "#{{ loop.index }}/{{ loop.revindex0 }} {{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+        "#{{ loop.index }}/{{ loop.revindex0 }} {{ m.role }}: {{ m.content }}\n"
+        "{% endfor %}assistant:"
     ),
 }
 THINKING = TURNS + (

@@ -82,8 +82,9 @@ def _named_type(file: Path) -> str | None:
     found = _FIRST_PIECE.fullmatch(file.name)
     if found is None:
         return None
-    with suppress(WeightmillError):  # Its checks will say how it is damaged.
-        if found[1] and gguf_checks.FITTED in read_header(file).fields:  # or the model's name ends in FIT
+    # A model's name may end in FIT too. If the header is damaged, its checks will say how.
+    with suppress(WeightmillError):
+        if found[1] and gguf_checks.FITTED in read_header(file).fields:
             return f"fit-{_DTYPES.get(found[2], found[2].lower())}"
     return _DTYPES.get(found[2])
 

@@ -42,7 +42,7 @@ def publishable(sources: Sources, files: Mapping[str, bytes]) -> dict[str, bytes
 
 
 def with_card(
-    sources: Sources, files: Mapping[str, bytes], runtime: Runtime, batches: Sequence[Batch] = ()
+    sources: Sources, files: Mapping[str, bytes], runtime: Runtime, batches: Sequence[Batch]
 ) -> dict[str, bytes]:
     """As `publishable`, with a README.md. Call it last, so that it knows the accepted losses."""
     card, name = read_card(sources), model_name(sources.settings) or UNNAMED
