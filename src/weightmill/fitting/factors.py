@@ -8,9 +8,12 @@ from weightmill.fitting.moments import Moments
 from weightmill.tensors.kernels.feedback import PANEL
 from weightmill.tensors.recipes.fitted import spans, together
 
-# A file meets other text than the sample. So correlations are trusted less the fewer tokens there
-# are for a column, and no column counts for nothing.
-DOUBT, DOUBT_FOR_A_COLUMN, FLOOR = 0.3, 1.5, 0.1
+# A file meets other text than the sample, so H's diagonal is raised: by a share of each column's
+# size, which grows where tokens are few for the width, and by a share of the median size.
+DOUBT, DOUBT_FOR_A_COLUMN, FLOOR = 0.3, 0.7, 0.7
+# Above so many medians, a size is doubted far less. Massive activations come in one fixed pattern,
+# and to doubt it is to keep their columns from making up for each other.
+MASSIVE, LEAST_DOUBT = 10, 0.03
 _TOKENS_OF_THE_STACK = 32  # what the other experts count for in an expert's own column sizes
 
 
@@ -22,34 +25,42 @@ class Factor(NamedTuple):
     weights: torch.Tensor
 
 
-def column_sizes(moments: Moments, matrix: int | None) -> torch.Tensor:
-    """The diagonal of `curvature`. Without a matrix, that of the whole stack."""
-    sizes = _shares(moments.columns.sum(0))
-    if matrix is not None:
-        tokens = _tokens(moments, matrix)
-        own = tokens / (tokens + _TOKENS_OF_THE_STACK)
-        sizes = own * _shares(moments.columns[matrix]) + (1 - own) * sizes
-    return sizes + FLOOR * sizes[sizes > 0].median()
-
-
 def curvature(moments: Moments, matrix: int | None, pooled: torch.Tensor) -> list[torch.Tensor]:
-    """For each span of columns H, whose traces sum to about 1. `pooled` is the stack's products."""
-    sizes = column_sizes(moments, matrix)
-    floor = sizes[sizes > 0].median() * FLOOR / (1 + FLOOR)
-    matrices = []
+    """H for each span of columns, with traces that sum to 1.
+
+    Without a matrix, it is that of the whole stack. `pooled` is the sum of the stack's products.
+    """
+    sizes, raised = _sizes(moments, matrix), diagonal(moments, matrix, unit=False)
+    spread, matrices = (sizes / raised.sum()).sqrt(), []
     for number, span in enumerate(spans(len(sizes))):
-        width, tokens = len(span), _tokens(moments, None)
+        width, own = len(span), slice(span.start, span.stop)
         related = _correlations(pooled[number, :width, :width])
         if matrix is not None and len(moments.products) > 1:
-            own = _correlations(moments.products[matrix, number, :width, :width])
             seen = _tokens(moments, matrix)
-            related.lerp_(own, seen / (seen + width))
-            tokens = min(tokens, seen + width)
-        related /= 1 + DOUBT + DOUBT_FOR_A_COLUMN * width / tokens
-        spread = (sizes[span.start : span.stop] - floor).clamp(min=0).sqrt()
-        related.mul_(spread).mul_(spread[:, None]).diagonal().copy_(sizes[span.start : span.stop])
+            alone = _correlations(moments.products[matrix, number, :width, :width])
+            related.lerp_(alone, seen / (seen + width))
+        related.mul_(spread[own]).mul_(spread[own, None])
+        related.diagonal().copy_(raised[own] / raised.sum())
         matrices.append(related)
     return matrices
+
+
+def diagonal(moments: Moments, matrix: int | None, unit: bool = True) -> torch.Tensor:
+    """That of `curvature`, or without `unit`, before it is scaled."""
+    sizes = _sizes(moments, matrix)
+    width, median = len(spans(len(sizes))[0]), sizes[sizes > 0].median()
+    tokens = _tokens(moments, matrix if len(moments.products) > 1 else None)
+    doubt = DOUBT + DOUBT_FOR_A_COLUMN * min(width / tokens, 4)
+    raised = (1 + LEAST_DOUBT) * sizes + doubt * sizes.minimum(MASSIVE * median) + FLOOR * median
+    return raised / raised.sum() if unit else raised
+
+
+def _sizes(moments: Moments, matrix: int | None) -> torch.Tensor:
+    sizes = _shares(moments.columns.sum(0))
+    if matrix is None:
+        return sizes
+    tokens = _tokens(moments, matrix)
+    return sizes.lerp(_shares(moments.columns[matrix]), tokens / (tokens + _TOKENS_OF_THE_STACK))
 
 
 def factor(matrices: list[torch.Tensor]) -> Factor:
@@ -59,7 +70,7 @@ def factor(matrices: list[torch.Tensor]) -> Factor:
         order = _order(matrix.diagonal(), cols)
         # Cholesky's lower factor of the reversed order is, reversed, the upper one.
         backwards = order.flip(0)
-        upper = torch.linalg.cholesky(matrix[backwards][:, backwards]).flip(0, 1)
+        upper = _cholesky(matrix[backwards][:, backwards]).flip(0, 1)
         pivots = upper.diagonal().clone()
         shares = upper.div_(pivots).T.tril(-1).bfloat16()
         shares = torch.nn.functional.pad(shares, (0, -len(span) % PANEL) * 2)
@@ -68,6 +79,16 @@ def factor(matrices: list[torch.Tensor]) -> Factor:
         orders.append(order + span.start)
         weights.append(pivots.square())
     return Factor(torch.cat(orders).int(), torch.stack(squares), torch.cat(weights))
+
+
+def _cholesky(matrix: torch.Tensor) -> torch.Tensor:
+    """Sums that were rounded can fall short of positive definite, by more than the doubt."""
+    for _ in range(16):
+        lower, failure = torch.linalg.cholesky_ex(matrix)
+        if not failure:
+            return torch.as_tensor(lower)
+        matrix.diagonal().mul_(1.1)
+    raise RuntimeError("the inputs' second moment is not positive definite")
 
 
 def _order(sizes: torch.Tensor, cols: int) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from weightmill.dtypes import Array
 from weightmill.fitting.costs import relative_costs, sampled
-from weightmill.fitting.factors import Factor, column_sizes, curvature, factor
+from weightmill.fitting.factors import Factor, curvature, diagonal, factor
 from weightmill.fitting.matching import Match, Rows
 from weightmill.fitting.moments import INPUT_BLOCKS, Moments
 from weightmill.fitting.network import Weights
@@ -87,7 +87,7 @@ class Layer:
         name, made = self._factors[key]
         own = name
         if is_pooled:
-            ratios = column_sizes(moments, first.matrix) / column_sizes(moments, None)
+            ratios = diagonal(moments, first.matrix) / diagonal(moments, None)
             own = f"{name}.{first.matrix}"
             made = made._replace(weights=made.weights * ratios[made.order])
         self.arrays[f"{own}.weights"] = made.weights

@@ -157,6 +157,10 @@ def _fitted_size(least: int) -> str:
 
 def _asked(model: GgufModel, mix: GgufFile, dtype: str) -> int:
     size = dtype.removeprefix("fit-")
+    if size in FLOATS:
+        raise WeightmillError(
+            f"{size} rounds next to nothing, so there is nothing to fit. Use it as it is."
+        )
     if size in GGUF_DTYPES:
         # Some mixes are smaller with an importance matrix, and some without.
         return min(_named_size(model, mix, size, has_matrix) for has_matrix in (False, True))

@@ -70,7 +70,7 @@ def round_panel(
         shares = factor.astype(np.float32).reshape(-1, PANEL, PANEL)
         with np.errstate(all="ignore"):
             _twin(rounding, trials, values, shares, weights, errors, out)
-    out += _ZERO  # Processors differ in the sign of a rounded zero.
+    out[:, SCALES:] += _ZERO  # Processors differ in the sign of a rounded zero.
     return out
 
 

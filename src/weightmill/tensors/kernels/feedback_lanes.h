@@ -9,6 +9,7 @@
 
 #define STRANDS (TILE_ROWS / LANES)
 #define STRIP 8 /* The columns whose sums stay in registers together. */
+#define STRIDE (LANES == 16 ? 4 : 2) /* The same, for the trials of a group. */
 #define LARGEST_HALF 65504.f
 #define LEAST_STEP 1e-30f
 
@@ -114,14 +115,17 @@ LANEWISE void climb(enum levels levels, int count, const Group *group, const Lad
     int size = group->rounding.group;
     float low = (float)group->rounding.low, high = (float)group->rounding.high;
     UNROLLED EACH(k, count) inverses[k] = inverse_of(ladders[k].step), sums[k] = ZEROS;
-    EACH(j, size) {
-        Floats targets[TRIALS_AT_ONCE];
-        UNROLLED EACH(k, count) targets[k] = AT(group->targets, j);
-        BY_FOUR EACH(i, j) UNROLLED EACH(k, count) targets[k] += errors[i][k] * group->shares[j * size + i];
-        UNROLLED EACH(k, count) {
-            Floats code = targets[k], value = targets[k];
+    for (int first = 0; first < size; first += STRIDE) {
+        const float *shares = group->shares + first * size;
+        Floats targets[STRIDE][TRIALS_AT_ONCE];
+        UNROLLED EACH(j, STRIDE) UNROLLED EACH(k, count) targets[j][k] = AT(group->targets, first + j);
+        EACH(i, first) UNROLLED EACH(j, STRIDE) UNROLLED EACH(k, count)
+            targets[j][k] += errors[i][k] * shares[j * size + i];
+        UNROLLED EACH(j, STRIDE) UNROLLED EACH(k, count) {
+            int column = first + j;
+            Floats target = targets[j][k], code = target, value = target;
             if (levels != EXACT) {
-                Floats scaled = between((targets[k] - ladders[k].offset) * inverses[k], low, high), level;
+                Floats scaled = between((target - ladders[k].offset) * inverses[k], low, high), level;
                 if (levels == CURVED) {
                     Ints index = level_codes(scaled);
                     code = floats_of(index), level = look_up(LEVELS, index);
@@ -130,10 +134,12 @@ LANEWISE void climb(enum levels levels, int count, const Group *group, const Lad
                 }
                 value = level * ladders[k].step + ladders[k].offset;
             }
-            Floats miss = targets[k] - value;
-            sums[k] += miss * miss * group->weights[j];
-            errors[j][k] = AT(group->values, j) - value;
-            if (count == 1) AT(group->targets, j) = code, AT(group->errors, j) = errors[j][k];
+            Floats miss = target - value, error = AT(group->values, column) - value;
+            sums[k] += miss * miss * group->weights[column];
+            errors[column][k] = error;
+            UNROLLED for (int later = j + 1; later < STRIDE; later++)
+                targets[later][k] += error * shares[later * size + column];
+            if (count == 1) AT(group->targets, column) = code, AT(group->errors, column) = error;
         }
     }
     UNROLLED EACH(k, count) costs[k] = sums[k];

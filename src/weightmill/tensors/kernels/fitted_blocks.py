@@ -60,12 +60,13 @@ def _offset(group: int, high: int, most: int = 0) -> Rounding:
 
 
 _CURVE_TRIALS = _peak_at(_evenly(-150, -105, 14), _evenly(98, 138, 10), nearby=2.2)
+_COARSE_CURVE_TRIALS = _peak_at(_evenly(-146, -108, 9), _evenly(100, 130, 7), nearby=4, turns=1)
 _CURVE = Rounding(CURVED, 32, -127, 113, _CURVE_TRIALS)
-_THREE_BITS = _peak_at(_evenly(-5, -3.2, 10), _evenly(2.7, 3.7, 6), nearby=0.13)
+_THREE_BITS = _peak_at(_evenly(-5, -3.2, 10), _evenly(2.7, 3.7, 6), nearby=0.13, turns=1)
 _FOUR_BITS = _peak_at(_evenly(-9.6, -7, 14), _evenly(6.5, 8.3, 10), nearby=0.13)
-_FIVE_BITS = _peak_at(_evenly(-17.3, -14.3, 14), _evenly(14, 16, 10), nearby=0.15)
-_SIX_BITS = _peak_at(_evenly(-32.8, -27, 20), _evenly(29.5, 31.6, 8), nearby=0.2)
-_EIGHT_BITS = _peak_at(_evenly(124, 127.3, 8), nearby=0.3)
+_FIVE_BITS = _peak_at(_evenly(-17, -14.6, 10), _evenly(14.4, 15.7, 6), nearby=0.18)
+_SIX_BITS = _peak_at(_evenly(-32.8, -27, 20), _evenly(29.5, 31.6, 8), nearby=0.2, turns=1)
+_EIGHT_BITS = _peak_at(_evenly(126, 127.2, 4), nearby=0.3, turns=1)
 
 ROUNDINGS = {
     "q8_0": Rounding(EVEN, 32, -127, 127, _EIGHT_BITS, least_scale=0),
@@ -77,7 +78,9 @@ ROUNDINGS = {
     "q4_k": _offset(32, 15, 63),
     "q4_0": _centred(32, 8, _FOUR_BITS),
     "iq4_nl": _CURVE,
-    "iq4_xs": _CURVE._replace(least_scale=-32, most_scale=31, step_unit=1 / 127 / 31),
+    "iq4_xs": _CURVE._replace(
+        trials=_COARSE_CURVE_TRIALS, least_scale=-32, most_scale=31, step_unit=1 / 127 / 31
+    ),
     "q3_k": _centred(16, 4, _THREE_BITS, 32),
     "q2_k": _offset(16, 3, 15),
 }

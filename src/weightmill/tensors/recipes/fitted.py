@@ -24,6 +24,7 @@ from weightmill.tensors.kernels.feedback import (
 )
 from weightmill.tensors.kernels.fitted_blocks import ROUNDINGS, Rounded, block_bytes, int4_rounding
 from weightmill.tensors.kernels.quants import quantize
+from weightmill.tensors.kernels.transpose import transpose
 from weightmill.tensors.recipes.recipe import Recipe, naming_faults
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -140,38 +141,38 @@ def _panels(matrix: Array, feedback: Feedback) -> Iterator[_Panel]:
     order, weights = feedback.order.load(), feedback.weights.load()
     _check(feedback, _is_order(order), bool(np.isfinite(weights).all() and weights.min() >= 0))
     tiles, square = -(-len(matrix) // TILE_ROWS), 0
+    by_column = _by_column(cast(matrix, np.float32))
+    if max(by_column.max(), -by_column.min()) > LARGEST_HALF / 2:
+        raise Overflow
     for span in spans(len(order)):
         starts = range(span.start, span.stop, PANEL)
         errors = np.empty((len(starts), tiles, PANEL, TILE_ROWS), np.float32)
         for count, start in enumerate(starts, 1):
             own = slice(start, min(start + PANEL, span.stop))
-            values = cast(matrix.take(order[own], axis=1), np.float32)
-            if max(values.max(), -values.min()) > LARGEST_HALF / 2:
-                raise Overflow
             factor = feedback.factor.read(range(square, square + count), range(PANEL * PANEL))
             _check(feedback, _is_finite(factor))
             square += count
             padded = np.pad(weights[own], (0, start + PANEL - own.stop))
-            yield _Panel(order[own], _tiled(values), factor, padded, errors[:count])
-            _check(feedback, bool(np.isfinite(errors[count - 1]).all()))
+            yield _Panel(order[own], _tiled(by_column, order[own]), factor, padded, errors[:count])
+        _check(feedback, bool(np.isfinite(errors).all()))
 
 
 def _rounded(matrix: Array, rounding: Rounding, feedback: Feedback) -> Rounded:
     (rows, cols), size = matrix.shape, rounding.group
     lowest = rounding.low if rounding.levels == EVEN else 0
     tiles = -(-rows // TILE_ROWS)
-    codes = np.empty((tiles, cols, TILE_ROWS), np.uint8)
-    scales, offsets = np.empty((2, tiles, cols // size, TILE_ROWS), np.float32)
-    units = np.empty((tiles, 2 * -(-cols // PANEL), TILE_ROWS), np.float32)
+    codes = np.empty((cols, tiles, TILE_ROWS), np.int8)
+    scales, offsets = np.empty((2, cols // size, tiles, TILE_ROWS), np.float32)
+    units = np.empty((2 * -(-cols // PANEL), tiles, TILE_ROWS), np.float32)
     for panel in _panels(matrix, feedback):
-        out, columns = panel.rounded(rounding), panel.columns
-        _check(feedback, bool(np.isfinite(out).all()))
+        out, columns = panel.rounded(rounding).swapaxes(0, 1), panel.columns
         groups, block = columns[::size] // size, columns[0] // PANEL
-        codes[:, columns] = (out[:, : len(columns)] - lowest).astype(np.uint8)
-        scales[:, groups] = out[:, SCALES : SCALES + len(groups)]
-        offsets[:, groups] = out[:, OFFSETS : OFFSETS + len(groups)]
-        units[:, 2 * block : 2 * block + 2] = out[:, UNITS:]
-    return Rounded(*(_untiled(each, rows) for each in (codes, scales, offsets, units)))
+        codes[columns] = out[: len(columns)].astype(np.int8)
+        scales[groups] = out[SCALES : SCALES + len(groups)]
+        offsets[groups] = out[OFFSETS : OFFSETS + len(groups)]
+        units[2 * block : 2 * block + 2] = out[UNITS:]
+    raised = codes.view(np.uint8) + np.uint8(-lowest)
+    return Rounded(*(_by_row(each, rows) for each in (raised, scales, offsets, units)))
 
 
 def _fit_blockwise(matrix: Array, encoding: str, feedback: Feedback) -> Array:
@@ -181,14 +182,14 @@ def _fit_blockwise(matrix: Array, encoding: str, feedback: Feedback) -> Array:
     block, (rows, cols) = ENCODINGS[encoding], matrix.shape
     out = np.empty((rows, cols // block.values, block.nbytes), np.uint8)
     for panel in _panels(matrix, feedback):
-        count, places = len(panel.columns), np.argsort(panel.columns)
-        targets = _untiled(panel.rounded(_UNROUNDED)[:, :count], rows)
+        places = np.argsort(panel.columns)
+        targets = _by_row(panel.rounded(_UNROUNDED).swapaxes(0, 1)[places], rows)
         _check(feedback, bool(np.isfinite(targets).all()))
-        data = quantize(targets.take(places, axis=1), encoding, _importance(panel)[places])
+        data = quantize(targets, encoding, _importance(panel)[places])
         blocks = panel.columns[places][:: block.values] // block.values
         out[:, blocks] = data.reshape(rows, len(blocks), -1)
         values = dequantize(data, GGMLQuantizationType(block.number))
-        panel.errors[-1] = panel.values - _tiled(values.take(np.argsort(places), axis=1))
+        panel.errors[-1] = panel.values - _tiled(_by_column(values), np.argsort(places))
     return out.reshape(rows, -1)
 
 
@@ -201,15 +202,22 @@ def _importance(panel: _Panel) -> Array:
     return (importance / (importance.max() or 1)).astype(np.float32)
 
 
-def _tiled(values: Array) -> Array:
-    rows, cols = values.shape
-    if rows % TILE_ROWS or cols < PANEL:
-        values = np.pad(values, ((0, -rows % TILE_ROWS), (0, PANEL - cols)))
-    return np.ascontiguousarray(values.reshape(-1, TILE_ROWS, PANEL).transpose(0, 2, 1))
+def _by_column(matrix: Array) -> Array:
+    """As [column, tile, row], with rows of zeros to fill the last tile."""
+    if len(matrix) % TILE_ROWS:
+        matrix = np.pad(matrix, ((0, -len(matrix) % TILE_ROWS), (0, 0)))
+    return transpose(matrix).reshape(matrix.shape[1], -1, TILE_ROWS)
 
 
-def _untiled(tiles: Array, rows: int) -> Array:
-    return np.ascontiguousarray(tiles.transpose(0, 2, 1)).reshape(-1, tiles.shape[1])[:rows]
+def _by_row(by_column: Array, rows: int) -> Array:
+    return transpose(np.ascontiguousarray(by_column).reshape(len(by_column), -1))[:rows]
+
+
+def _tiled(by_column: Array, columns: Array) -> Array:
+    tiles = np.empty((by_column.shape[1], PANEL, TILE_ROWS), np.float32)
+    tiles[:, : len(columns)] = by_column[columns].swapaxes(0, 1)
+    tiles[:, len(columns) :] = 0
+    return tiles
 
 
 def together(cols: int) -> Sequence[int]:
