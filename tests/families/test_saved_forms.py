@@ -6,15 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from checkpoint_forms import edit_json, opened, weights_of, with_weights
-from family_rows import all_rows
-from gguf_files import write_gguf
+from family_rows import PROMPT, all_rows, use_judge
+from gguf_files import fields_of, write_gguf
 from models import CONFIGS, tiny_model
 from support import build
 
 from weightmill.formats.gguf.mapping import draft_of
 from weightmill.models.reading.from_mlx import from_mlx
 from weightmill.models.reading.linears import linear_layers
+from weightmill.runtime import llama_cpp
 from weightmill.sources.checkpoints.plain import plain_weights
 
 ROWS = all_rows()
@@ -89,3 +91,21 @@ def test_the_linear_layers_of_a_hybrid_mixture(source_of):
         *("in_proj_qkv", "in_proj_z", "out_proj"),
     }
     assert all(name in found.kept for name in checkpoint.tensors if "visual" in name)
+
+
+def test_nemotrons_mtp_layer_is_carried_and_changes_no_logit(source_of, tmp_path, monkeypatch):
+    plain = source_of("nemotron_h with experts")
+    state = weights_of(plain)
+    for old, new in (
+        ("backbone.layers.2.", "mtp.layers.0."),
+        ("backbone.layers.3.", "mtp.layers.1."),
+    ):
+        state |= {k.replace(old, new): v.clone() for k, v in state.items() if k.startswith(old)}
+    for norm in ("0.enorm", "0.hnorm", "1.final_layernorm"):
+        state[f"mtp.layers.{norm}.weight"] = torch.ones(256)
+    state["mtp.layers.0.eh_proj.weight"] = torch.ones(256, 512)
+    path = write_gguf(with_weights(plain, tmp_path / "drafting", state))
+    assert fields_of(path)["nemotron_h_moe.nextn_predict_layers"] == 1
+    use_judge(monkeypatch, "current")
+    ours, without = (llama_cpp.evaluate(each, PROMPT)[1] for each in (path, write_gguf(plain)))
+    np.testing.assert_array_equal(ours, without)
