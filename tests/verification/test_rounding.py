@@ -22,8 +22,8 @@ from weightmill.tensors.recipes.fitted import fit
 from weightmill.tensors.recipes.ggml import Decoded
 from weightmill.tensors.recipes.lora import low_rank
 from weightmill.tensors.recipes.tensor import Tensor, constant
-from weightmill.verification.bounds import BF16_RELATIVE, loosened, tolerance
-from weightmill.verification.scales import OF_BLOCKS
+from weightmill.verification.bounds import loosened, tolerance
+from weightmill.verification.scales import BF16_RELATIVE, OF_BLOCKS
 from weightmill.verification.tensors import check_tensors
 
 SHAPE, SPREAD = (64, 512), 0.02
@@ -207,3 +207,14 @@ def test_saying_so_hides_no_fault(encode, encoding):
         planted.append(source + normal(1) / 3 * (np.arange(SHAPE[1]) > 0))
     for wrong in planted:
         assert finding(source, encode(wrong, encoding), fitted=True).faults
+
+
+@pytest.mark.parametrize(("encoding", "made"), [("q4_0", "weighted"), ("q4_k", "fitted")])
+def test_one_spoilt_scale_is_caught_where_the_codes_cannot_show_it(encoding, made):
+    encode = fed_back if made == "fitted" else functools.partial(encoded, weights=importance(1))
+    blocks = encode(normal(0), encoding).values.blocks.load().copy()
+    blocks[11, -ENCODINGS[encoding].nbytes :][:2].view(np.float16)[:] *= 8
+    assert (
+        "beyond the bound"
+        in finding(normal(0), of_blocks(blocks, encoding), **{made: True}).faults[0]
+    )

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -98,8 +97,6 @@ def main(args: argparse.Namespace) -> int:
 def _recognised(path: Path, settings: Settings) -> Recognised:
     """The first format that knows the file."""
     for name in CHECKS:
-        if not find_spec(f"weightmill.{CHECKS[name].module}"):
-            continue
         try:
             found: Recognised | None = checks_of(name).recognise(path, settings)
         except WeightmillError:  # It is of this format, and the checks will say how it is damaged.

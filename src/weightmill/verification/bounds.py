@@ -13,18 +13,24 @@ from weightmill.tensors.recipes.ggml import Decoded
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.verification.difference import Bound, largest
 from weightmill.verification.rounding import RUN_VALUES, Quantised
-from weightmill.verification.scales import BF16_RELATIVE as BF16_RELATIVE
-from weightmill.verification.scales import F16_RELATIVE as F16_RELATIVE
-from weightmill.verification.scales import F16_SMALLEST as F16_SMALLEST
-from weightmill.verification.scales import OF_BLOCKS, Scales, of_affine
+from weightmill.verification.scales import (
+    BF16_RELATIVE,
+    F16_RELATIVE,
+    F16_SMALLEST,
+    OF_BLOCKS,
+    Scales,
+    of_affine,
+)
 
 # Room for the float32 arithmetic of the encoder, the decoder and the bound itself.
 SLACK = 1.001
 SMALLEST = {"f32": 2.0**-149, "f16": F16_SMALLEST, "bf16": 2.0**-134}
 # Under these, a block's f16 scale may round to nothing. A scale of scales does so sooner.
 FAINT, FAINT_IN_GROUPS = 2.0**-16, 2.0**-11
-# Beside a column of huge importance, an encoder may leave the others many times their size off.
-WEIGHTED_ERROR = 256.0
+# With a matrix an encoder gives up the columns that matter least. Beside one of huge importance,
+# the fit of a scale with an offset is ill-conditioned, and may leave the others far off.
+WEIGHTED_ERROR, ILL_CONDITIONED_ERROR = 2.0, 256.0
+WITH_OFFSETS = ("q5_1", "q4_1", "q5_k", "q4_k", "q2_k", "iq1_s", "iq1_m")
 # With a matrix, ggml fits the scales of these again once it has chosen their codes.
 REFITTED = ("q4_0", "q4_1", "q5_0", "q5_1")
 # Of eight signs, the smaller grid types store seven, and make the number of minuses even.
@@ -82,9 +88,11 @@ def _of_blocks(values: Decoded, weighted: bool, fitted: bool) -> Quantised:
 
     # Without a matrix, the grid types take a value's square for its importance.
     weighted = kind.uses_matrix and (weighted or name not in OF_BLOCKS)
+    error = WEIGHTED_ERROR * max(1, kind.error) if weighted or fitted else kind.error
+    is_ggmls = not (fitted and name in OF_BLOCKS)
     return Quantised(
         block=kind.values,
-        error=max(kind.error, WEIGHTED_ERROR) if weighted else kind.error,
+        error=ILL_CONDITIONED_ERROR if weighted and is_ggmls and name in WITH_OFFSETS else error,
         faint=FAINT if kind.group == kind.values else FAINT_IN_GROUPS,
         scales=scales if name in OF_BLOCKS else None,
         refits=weighted and name in REFITTED,

@@ -107,9 +107,10 @@ def _by_mlx(weight: Coded, parts: Parts) -> Array:
         is_bf16 = part.dtype == "BF16"
         return mx.array(values.view(np.uint16)).view(mx.bfloat16) if is_bf16 else mx.array(values)
 
-    arrays = [array(parts[name]) for name in ("weight", "scales", "biases") if name in parts]
-    mode = "affine" if "biases" in parts else weight.packing.lower()
-    values = mx.dequantize(*arrays, group_size=weight.group, bits=weight.bits, mode=mode)
+    codes, scales = array(parts["weight"]), array(parts["scales"])
+    biases = array(parts["biases"]) if "biases" in parts else None
+    mode = weight.packing.lower() if biases is None else "affine"
+    values = mx.dequantize(codes, scales, biases, weight.group, weight.bits, mode)
     return np.array(values.astype(mx.float32))
 
 

@@ -18,7 +18,8 @@ RUN_VALUES = 1 << 18  # at a time
 ANCHORS = 1
 MOST_FAR = 0.25  # the share of a fitted tensor's values that may be over a step from the source's
 ROW_LEEWAY = 0.25  # by which a row's slope may differ from the tensor's, beyond chance
-EXCESS = 0.02  # of leeway above, where a grid type overshoots the small values
+FITTED_ROW_LEEWAY = 0.7  # the rest of a row makes up for the error in a massive input
+EXCESS = 0.02  # of a tensor's leeway above, where a grid type overshoots the small values
 DOUBTS = 3  # standard errors that the tensor's slope is given
 ROW_DOUBTS = 4  # times what 19 in 20 rows stay within
 BLOCK_SLOPES = (-1, 3)  # one block that a matrix has spoilt must not decide for its row
@@ -76,7 +77,7 @@ def check_rounding(true: Tensor, held: Tensor, kind: Quantised) -> Rounding:
         if not math.isfinite(tally.error.largest):
             return Rounding(tally.error, ["holds values that are NaN or infinite"], None, False)
         slope, faults = _slope_faults(true, held, tally, kind)
-        faults = [*_code_faults(tally, true, kind), *faults, *_row_faults(tally)]
+        faults = [*_code_faults(tally, true, kind), *faults, *_row_faults(tally, kind)]
     is_nearest = tally.is_nearest and kind.scales is not None and not kind.fitted
     return Rounding(tally.error, faults, slope, is_nearest)
 
@@ -95,10 +96,10 @@ def _count(tally: _Tally, rows: range, source: Array, file: Array, kind: Quantis
     error = np.abs(file - source)
     peaks = largest(np.abs(source).reshape(-1), kind.block)
     difference = of_values(source.reshape(-1), file.reshape(-1), error.reshape(-1))
-    if not kind.fitted:
-        bounds = peaks * np.float32(kind.error + BF16_RELATIVE + kind.slack) + kind.faint
-        beyond = error.reshape(len(peaks), -1) > bounds[:, None]
-        difference.beyond_bound = int(np.count_nonzero(beyond))
+    # Errors that are fed back may come from anywhere in the row.
+    sizes = peaks.reshape(len(rows), -1).max(1) if kind.fitted else peaks
+    bounds = sizes * np.float32(kind.error + BF16_RELATIVE + kind.slack) + kind.faint
+    difference.beyond_bound = int(np.count_nonzero(error.reshape(len(sizes), -1) > bounds[:, None]))
     tally.error.add(difference)
     _count_blocks(tally, rows, source, file, peaks, kind)
     scales = kind.scales(rows) if kind.scales else None
@@ -197,7 +198,7 @@ def _slope_faults(
         return slope, []
     # Nearest codes say more than a slope, and a source of few values may all be rounded one way.
     leeway = kind.leeway + DOUBTS * gain.doubt
-    leeway += gain.scatter if kind.scales and not kind.refits else 0
+    leeway += gain.scatter if kind.scales and not (kind.refits or kind.fitted) else 0
     # Rounding errors raise the first of these and lower the second, so each bounds one side.
     most, least = gain.value / kind.gain, (slope or 0) / kind.gain
     if most < 1 - leeway or least > 1 + leeway + EXCESS:
@@ -205,13 +206,14 @@ def _slope_faults(
     return slope, []
 
 
-def _row_faults(tally: _Tally) -> Iterator[str]:
+def _row_faults(tally: _Tally, kind: Quantised) -> Iterator[str]:
     rows = np.flatnonzero(tally.row_blocks)
     if len(rows) < FEWEST_ROWS:
         return
     slopes, roots = tally.row_slopes[rows] / tally.row_blocks[rows], np.sqrt(tally.row_blocks[rows])
     apart = np.abs(slopes - np.median(slopes))
     chance = ROW_DOUBTS * np.quantile(apart * roots, 0.95) / roots
-    if len(odd := np.flatnonzero(apart > ROW_LEEWAY + chance)):
+    leeway = FITTED_ROW_LEEWAY if kind.fitted else ROW_LEEWAY
+    if len(odd := np.flatnonzero(apart > leeway + chance)):
         first = f"row {rows[odd[0]]} has a slope of {slopes[odd[0]]:.2f}"
         yield f"has {len(odd)} rows out of scale with the others: {first}"
