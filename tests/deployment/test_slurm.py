@@ -56,7 +56,7 @@ def test_the_bytes_are_those_of_a_local_build(cluster_run, tmp_path):
 def test_only_light_rules_run_on_the_submitting_node(cluster_run):
     _, result, jobs = cluster_run
     local = set(re.findall(r"^local(?:rule|checkpoint) (\w+):$", result.text, re.M))
-    assert local == {"check_source", "publish_folder"}
+    assert local == {"stamp", "check_source", "publish_folder"}
     submitted = Counter(map(rule_of, jobs))
     assert submitted["dequantize_fp8"] == SHARDS
     assert set(submitted) == {"plan", "dequantize_fp8", "link_output"}

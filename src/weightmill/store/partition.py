@@ -101,11 +101,12 @@ class Graph:
                 spelled, by = self._spell(producer), rule if is_cut else ""
                 if shards := sorted({t.path for t in spelled.tensors if self.is_streamed(t.path)}):
                     label = ", ".join(map(os.path.basename, shards))
-                elif isinstance(piece, Export) and is_cut:
+                elif not is_cut:
+                    label = batch.label
+                elif isinstance(piece, Export):
                     label, by = piece.rule.partition("_")[2], rule and piece.rule
                 else:
-                    is_layer = is_cut and isinstance(piece, Recipe)
-                    label = labels[_layer(piece)] if is_layer else batch.label
+                    label = labels[_layer(piece)]
                 if label not in parts:
                     parts[label] = _Part(next(self._numbers), label, by)
                 placed[piece] = parts[label].place(producer, spelled)

@@ -47,10 +47,3 @@ def copy_range(source: int, offset: int, output: int, place: int, count: int) ->
             return False
         offset, place, count = offset + copied, place + copied, count - copied
     return True
-
-
-def forget(descriptor: int, offset: int, nbytes: int) -> None:
-    """Free the pages of a file that is about to be replaced, which its successor can then use."""
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)

@@ -113,9 +113,9 @@ def revive(
         kind = _kind(tag)
         name = [next(names_left)] if issubclass(kind, Tensor | Measurement) else []
         values = [*name, *map(build, items)]
-        if is_dataclass(kind):
-            return kind(**dict(zip(_field_names(kind), values, strict=True)))
-        return kind(*values)
+        if issubclass(kind, tuple | Enum):
+            return kind(*values)
+        return kind(**dict(zip(_field_names(kind), values, strict=True)))
 
     return build(json.loads(text))
 

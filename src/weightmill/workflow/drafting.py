@@ -116,7 +116,7 @@ class Draft:
         names = {
             span: name for span, name in self.graph.names.items() if not self._is_result(span.path)
         }
-        tools = {}
+        tools: dict[str, str] = {}
         for folder in self.results:
             tools |= build.cache.recall(TOOLS, folder.name) or {}
         ending = self.ending | {"inputs": describe_inputs(opened, names, digests), "tools": tools}

@@ -79,7 +79,7 @@ def _link(build: Build, plan: Plan, folder: _Folder, threads: int) -> manifest.M
     if ending["documents"]:
         closing = _write_documents(build, plan, ending["documents"], folder, threads)
 
-    digests = {}
+    digests: dict[str, str] = {}
     for shard in plan.shards.values():
         digests |= shards.digests_of(build, shard, threads)
     origin = provenance.origin(

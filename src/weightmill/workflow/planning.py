@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from weightmill import events
 from weightmill.errors import WeightmillError, warn
 from weightmill.store.atomic import write_bytes
-from weightmill.store.blobs import discard_blob, find_blob, intact
+from weightmill.store.blobs import Blob, discard_blob, find_blob, intact
 from weightmill.store.segments import Span
 from weightmill.targets import ENCODING_RULES
 from weightmill.workflow import source, step_files
@@ -211,39 +211,32 @@ def _steps(draft: "Draft", keys: list[str]) -> dict[str, Step]:
 
 def _find_made(build: Build, steps: dict[str, Step], is_streamed: bool) -> set[str]:
     """Give each step that is already made its file, so that Snakemake starts no job for it."""
-    made, published = set(), None if build.request.force else read_manifest(build)
+    made: set[str] = set()
+    published = None if build.request.force else read_manifest(build)
     for key, step in steps.items():
         if step.kind != "files":
             blob = find_blob(blob_of(build, key, step.kind, step.bytes))
             if step.rule:
                 step_files.point_at(build.steps / step.name, blob)
-        elif published and key in published.batches:
-            files = {name: published.files[name] for name in published.batches[key]}
-            found = intact(build.output.parent, files)
-            blob = (
-                step_files.point_at_output(build, step, found)
-                if found.keys() == files.keys()
-                else None
-            )
-        else:
-            blob = None
-        if step.kind == "files" and blob is None:
-            name = step.name.replace(step.maker, "assemble_files", 1)
-            joined = (
-                replace(step, path=step.path.removesuffix(step.name) + name) if step.rule else step
-            )
-            for each in (step, joined):
-                if blob := find_blob(build.steps / each.name):
-                    steps[key] = each
-                    break
-                discard_blob(build.steps / each.name)
-            else:
-                # Files whose parts are cached are only joined, and no rule that encodes is run.
-                is_encoded = step.needs and (is_streamed or made.issuperset(step.needs))
-                steps[key] = joined if is_encoded else step
+        elif not (blob := _published(build, step, published) or find_blob(build.steps / step.name)):
+            discard_blob(build.steps / step.name)
+            # Files whose parts are cached are only joined, and no rule that encodes is run.
+            if step.rule and step.needs and (is_streamed or made.issuperset(step.needs)):
+                name = step.name.replace(step.rule, "assemble_files", 1)
+                steps[key] = replace(step, path=step.path.removesuffix(step.name) + name)
+                if not (blob := find_blob(build.steps / name)):
+                    discard_blob(build.steps / name)
         if blob:
             made.add(key)
     return made
+
+
+def _published(build: Build, step: Step, manifest: Manifest | None) -> Blob | None:
+    if manifest is None or step.key not in manifest.batches:
+        return None
+    files = {name: manifest.files[name] for name in manifest.batches[step.key]}
+    found = intact(build.output.parent, files)
+    return step_files.point_at_output(build, step, found) if len(found) == len(files) else None
 
 
 def _left(steps: dict[str, Step], wanted: Iterable[str], made: Iterable[str]) -> list[Step]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from weightmill import events
 from weightmill.errors import WeightmillError
 from weightmill.targets import SUMMARY
+from weightmill.verification.tools import CHECKS
 from weightmill.workflow import summary, verdict
 from weightmill.workflow.build import Build, state_of
 from weightmill.workflow.plan import plan_in
@@ -34,7 +35,7 @@ class Sheet:
             for target in row.settings.targets:
                 self.lines.append([row.name, folder + inner + target])
                 self.statuses.append(run.status(folder + inner, target))
-                if is_verified := row.settings.verify and target in verdict.CHECKS:
+                if is_verified := row.settings.verify and target in CHECKS:
                     run.verdict_stamp(folder + inner, target)
                 self.inputs.append(f"{{folder}}{inner}{target}{PASSED if is_verified else ''}")
         self.build = build = Build(state_of(folder, SUMMARY))

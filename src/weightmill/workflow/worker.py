@@ -116,7 +116,7 @@ def _run(connection: socket.socket) -> None:
             message += more
         state, function, output, threads, log, *variables = os.fsdecode(message[:-2]).split("\0")
         os.environ.clear()
-        os.environ.update(each.split("=", 1) for each in variables)  # type: ignore[arg-type]
+        os.environ.update(each.partition("=")[::2] for each in variables)
         # SIGIO ends this process once that command has gone.
         fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
