@@ -105,5 +105,11 @@ def workflow(source: Path, *targets: str, **settings: object) -> list[str]:
     return [*SNAKEMAKE, "-s", snakefile, "-d", ".", *outputs, "--config", *config]
 
 
+def command_line(source: Path, target: str, **settings: object) -> list[str]:
+    """The command that users type."""
+    config = [f"{key}={value}" for key, value in {"source": source, **settings}.items()]
+    return [sys.executable, "-m", "weightmill", "build", f"output/{target}", "--config", *config]
+
+
 def script(path: str | Path, *args: object) -> list[str]:
     return [sys.executable, str(HERE / path), *map(str, args)]

@@ -8,6 +8,7 @@ from benchmarks.bench import Bench, workflow
 from benchmarks.models import DEEPSEEK_V3, FEW_TENSORS, LLAMA, TINY_TENSORS, Config, deepseek, llama
 from benchmarks.rows import Row, disk_rows, floor_row, idle_row, memory_row
 from benchmarks.shards import Shapes, checkpoint
+from weightmill.settings import EXAMPLE
 
 SHARDS = 163
 
@@ -102,3 +103,19 @@ def shards(bench: Bench) -> list[Row]:
         bench.clear()
         bench.run(name, workflow(faulty, "bf16"), re.escape("down_proj.weight"), fails=True)
     return [*rows, Row(name, bench.median(name), 3, "the limit", "s", 1)]
+
+
+def sheet(bench: Bench) -> list[Row]:
+    """Sheets of 20 and of 200 copies of the embedded example, in two types, in processor time."""
+    counts = (2, 20) if bench.small else (20, 200)
+    for count in counts:
+        bench.clear()
+        rows = [f"row-{number}\t{('f16', 'q8')[number % 2]}\n" for number in range(count)]
+        (bench.folder / "config").mkdir()
+        (bench.folder / "config/models.tsv").write_text("".join(["name\tdtype\n", *rows]))
+        command = workflow(EXAMPLE, "summary.tsv", verify=False)
+        bench.run(f"{count} rows", command, f"{count} outputs listed")
+    few, many = (bench.median(f"{count} rows", "cpu") for count in counts)
+    return [
+        Row(f"A sheet of {counts[1]} rows, processor time", many, few, f"{counts[0]} rows", "s", 10)
+    ]

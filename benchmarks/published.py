@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.bench import Bench, script, workflow
+from benchmarks.bench import Bench, command_line, script, workflow
 from benchmarks.rows import Row, disk_rows, floor_row, idle_row, memory_row, peer_row
 from weightmill.sources.checkpoints.safetensors import read_header
 
@@ -51,7 +51,7 @@ def _converter_rows(bench: Bench, model: str, names: list[str], faster_by: float
     ]
 
 
-def edit(source: Path, place: int) -> None:
+def _edit(source: Path, place: int) -> None:
     """Flip the lowest bit of one weight. A new place each time is never in the cache."""
     path = source / "model.safetensors"
     offset = read_header(path)[EDITED_TENSOR].offset + 2 * place
@@ -73,7 +73,7 @@ def granite(bench: Bench) -> list[Row]:
             command = workflow(source, target, dtype="q8")
             if repeat == 0:
                 bench.idle(name, command)
-            edit(source, 2 * repeat + (name == gguf))
+            _edit(source, 2 * repeat + (name == gguf))
             bench.run(f"{name}, one tensor edited", command, r"\b[1-9]\d* of \d+ parts reused")
             bench.floor(f"{name}, floor", source, size)
         bench.build(f"{gguf}, keep_parts=false", source, "model.gguf", dtype="q8", keep_parts=False)
@@ -86,6 +86,33 @@ def granite(bench: Bench) -> list[Row]:
         *(idle_row(bench, name, 1.3) for name in (pap, gguf)),
         memory_row(bench, "granite to q8", pap, gguf, f"{gguf}, keep_parts=false"),
         *disk_rows(bench, gguf, size),
+    ]
+
+
+def edit(bench: Bench) -> list[Row]:
+    """granite MoE to q8 GGUF: one tensor edited, against an empty cache."""
+    source = bench.scratch / "granite-edited"
+    shutil.copytree(download(*GRANITE), source, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    commands = {
+        "weightmill build": command_line(source, "model.gguf", dtype="q8"),
+        "snakemake": workflow(source, "model.gguf", dtype="q8"),
+    }
+    for repeat in range(bench.repeats):
+        for name, command in commands.items():
+            bench.fresh(name, source, command, " 0 of ")
+            _edit(source, repeat)
+            bench.run(f"{name}, edited", command, r"\b[1-9]\d* of \d+ parts reused")
+    shutil.rmtree(source)
+    return [
+        Row(
+            f"granite to q8 GGUF, one tensor edited, by {name}",
+            bench.median(f"{name}, edited"),
+            bench.median(name),
+            "an empty cache",
+            "s",
+            0.7,
+        )
+        for name in commands
     ]
 
 
@@ -105,15 +132,17 @@ def experts(bench: Bench) -> list[Row]:
 def smollm2(bench: Bench) -> list[Row]:
     """SmolLM2 to q8 GGUF and to ncnn."""
     source, gguf, ncnn = download(*SMOLLM2), "SmolLM2 to q8 GGUF", "SmolLM2 to ncnn"
+    typed = f"{gguf}, by weightmill build"
     for _ in range(bench.repeats):
         bench.build(gguf, source, "model.gguf", dtype="q8")
+        bench.fresh(typed, source, command_line(source, "model.gguf", dtype="q8"), " 0 of ")
         _convert(bench, "SmolLM2", source)
         size = bench.build(
             ncnn, source, "model.ncnn.param", "model.ncnn.bin", "model_tokenizer.bin"
         )
         bench.floor(f"{ncnn}, floor", source, size)
     return [
-        *_converter_rows(bench, "SmolLM2", [gguf], 2),
+        *_converter_rows(bench, "SmolLM2", [gguf, typed], 2.5),
         floor_row(bench, ncnn, 2),
         memory_row(bench, "SmolLM2", gguf, ncnn),
     ]
@@ -126,9 +155,9 @@ def families(bench: Bench) -> list[Row]:
         source, model = download(repo, commit), repo.partition("/")[2]
         names.append(name := f"{model} to q8 GGUF")
         # Starting is most of so short a build, so this times the command that users type.
-        command = [sys.executable, "-m", "weightmill", "build", "output/model.gguf", "--config"]
+        command = command_line(source, "model.gguf", dtype="q8")
         for _ in range(bench.repeats):
-            bench.fresh(name, source, [*command, f"source={source}", "dtype=q8"], " 0 of ")
+            bench.fresh(name, source, command, " 0 of ")
             try:
                 _convert(bench, model, source)
             except SystemExit:

@@ -1,4 +1,4 @@
-"""The worker of one run: DESCRIPTOR TARGET..."""
+"""The worker of one run: DESCRIPTOR EDITED TARGET..."""
 
 import sys
 
@@ -6,4 +6,4 @@ import package  # noqa: F401
 
 from weightmill.workflow.worker import serve
 
-serve(int(sys.argv[1]), sys.argv[2:])
+serve(int(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -60,7 +60,10 @@ def launch(
     ):
         posted.write(b"\n")  # which finds a full disk
         variables = {events.VARIABLE: os.path.abspath(posted.name)}
-        if started := worker.start_if_first(arguments, folder):
+        # Any other flag may mean a dry run, a cluster or fewer cores.
+        flags = {word for word in arguments if word.startswith("-")} - {"--config", "-C"}
+        is_plain = not flags and "SNAKEMAKE_PROFILE" not in os.environ
+        if started := worker.start_early(arguments, folder, may_hash=is_plain):
             stack.callback(started.stop)
             variables[worker.VARIABLE] = started.address
         process = subprocess.Popen(

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 SMALLEST_RESERVATION_BYTES = 8 << 20
@@ -47,3 +49,10 @@ def copy_range(source: int, offset: int, output: int, place: int, count: int) ->
             return False
         offset, place, count = offset + copied, place + copied, count - copied
     return True
+
+
+def forget(paths: Iterable[Path]) -> None:
+    """Free the cached pages of files that are being replaced. Fresh ones cost far more."""
+    for path in paths if hasattr(os, "posix_fadvise") else ():
+        with suppress(OSError), open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from weightmill.formats import provenance
@@ -13,6 +14,7 @@ from weightmill.store.atomic import remove, replacing
 from weightmill.store.blobs import Seal, intact, seal
 from weightmill.store.checksums import SUMS, checksum_line, pack_checksums
 from weightmill.store.segments import unpack_segment
+from weightmill.store.space import forget
 from weightmill.workflow import manifest, shards
 from weightmill.workflow.build import Build
 from weightmill.workflow.encoding import assemble
@@ -23,11 +25,10 @@ from weightmill.workflow.plan import Plan, read_plan
 class _Folder:
     """The new output and the files beside it, as they will stand in the output's folder."""
 
-    def __init__(self, build: Build, path: Path) -> None:
+    def __init__(self, build: Build, path: Path, old: manifest.Manifest | None) -> None:
         self.build, self.path = build, path
         self.files: dict[str, Seal] = {}
-        old = None if build.request.force else manifest.read_manifest(build)
-        self.published = old.files if old else {}
+        self.published = old.files if old and not build.request.force else {}
 
     def place(self, name: str, content: Path | bytes, sha256: str = "") -> None:
         """A file that has not changed stays the same file."""
@@ -56,8 +57,12 @@ def link_output(build: Build, output: Path, threads: int) -> None:
         restore(build)
         plan, linked = read_plan(build), build.steps / "linked"
         remove(linked)
+        if old := manifest.read_manifest(build):
+            gone = [names for key, names in old.batches.items() if key not in plan.batches]
+            paths = [build.output.parent / name for names in gone for name in names]
+            Thread(target=forget, args=[paths], daemon=True).start()
         with replacing(linked) as path:
-            made = _link(build, plan, _Folder(build, path), threads)
+            made = _link(build, plan, _Folder(build, path, old), threads)
             manifest.write_typed(path / manifest.NAME, made)
             manifest.check_inputs(made, build)
             set_aside(build)

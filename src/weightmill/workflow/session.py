@@ -58,7 +58,7 @@ def open_run(
         STATE.mkdir(parents=True, exist_ok=True)
         _listen()
         if not is_dry:
-            worker.serve_this_process(lambda: worker.start_if_first(arguments))
+            worker.serve_this_process(lambda: worker.start_early(arguments))
             locks.lock_working_folder()
     run = Run(models, "(?:.*/)?" if arguments is not None else _own_folders(models), host)
     run.shows_dag = not DRAWINGS.isdisjoint(arguments or ())

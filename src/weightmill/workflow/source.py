@@ -73,22 +73,27 @@ def hashing_ahead(build: Build, threads: int) -> Iterator[None]:
     No result depends on this: the digests reach the plan through the cache. It takes a process,
     since a thread would wait for the interpreter's lock at every read.
     """
-    folder = Path(build.request.settings.source)
-    reads_all = build.target.has_weights and build.target.name not in READ_IN_PART
-    if not (threads > 1 and reads_all and folder.is_absolute() and folder.is_dir()):
+    if threads == 1 or not os.path.isabs(build.request.settings.source):
         yield
         return
     if (child := os.fork()) == 0:
-        with suppress(BaseException):  # The plan meets any fault again, and names it.
-            signatures = signatures_of(sorted(map(str, folder.glob("model*.safetensors"))))
-            extents = {path: _tensors_in(path) for path in signatures}
-            hash_source(build, extents, signatures, threads)
+        hash_checkpoint(build, threads)
         os._exit(0)
     try:
         yield
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+
+
+def hash_checkpoint(build: Build, threads: int) -> None:
+    """Every tensor of a local folder, if the target reads them all."""
+    with suppress(BaseException):  # The plan meets any fault again, and names it.
+        if build.target.has_weights and build.target.name not in READ_IN_PART:
+            files = Path(build.request.settings.source).glob("model*.safetensors")
+            signatures = signatures_of(sorted(map(str, files)))
+            extents = {path: _tensors_in(path) for path in signatures}
+            hash_source(build, extents, signatures, threads)
 
 
 def _tensors_in(path: str) -> list[Extent]:

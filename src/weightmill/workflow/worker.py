@@ -7,22 +7,26 @@ import atexit
 import fcntl
 import gc
 import importlib
+import json
 import os
 import select
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from weightmill.store.signatures import signature
 from weightmill.workflow_files import STATE, WORKFLOW
 
 VARIABLE = "WEIGHTMILL_WORKER"  # names its socket from the working folder, or is OFF
 OFF = "off"
 JOBS = ("planning", "drafting", "steps", "link", "publish")
+MOST_THREADS = 16
 LONGEST_MESSAGE = 1 << 20
 
 
@@ -38,14 +42,28 @@ class Worker:
         self.process.communicate()
 
 
-def start_if_first(words: Iterable[str], folder: Path = Path()) -> Worker | None:
-    """Where nothing has been built there is sure to be work, so it starts beside Snakemake."""
-    if any((folder / STATE).glob("*/*/manifest.json")):
+def start_early(
+    words: Sequence[str], folder: Path = Path(), may_hash: bool = False
+) -> Worker | None:
+    """Start beside Snakemake, if a first build or an edited input shows that there is work."""
+    targets = [os.path.basename(word).removesuffix(".verify.json") for word in words]
+    manifests = list((folder / STATE).glob("*/*/manifest.json"))
+    edited = [path.parent for path in manifests if path.parent.name in targets and _is_edited(path)]
+    if manifests and not edited:
         return None
-    return start([os.path.basename(word).removesuffix(".verify.json") for word in words], folder)
+    return start(targets, folder, str(edited[0].absolute()) if edited and may_hash else "")
 
 
-def start(targets: Iterable[str], folder: Path = Path()) -> Worker | None:
+def _is_edited(manifest: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        for path, (_, was) in json.loads(manifest.read_bytes())["inputs"].items():
+            if was.startswith("[") and was != str(signature(path)):
+                return True
+    return False
+
+
+def start(targets: Iterable[str], folder: Path = Path(), edited: str = "") -> Worker | None:
+    """`edited` is the state folder of a target whose source is to be hashed at once."""
     path = STATE / f"worker-{os.getpid()}"
     with suppress(OSError), socket.socket(socket.AF_UNIX) as listener:
         (folder / path).unlink(missing_ok=True)
@@ -54,7 +72,7 @@ def start(targets: Iterable[str], folder: Path = Path()) -> Worker | None:
         listener.listen(1024)
         script = [sys.executable, str(WORKFLOW / "scripts" / "worker.py")]
         process = subprocess.Popen(
-            [*script, str(listener.fileno()), *targets],
+            [*script, str(listener.fileno()), edited, *targets],
             stdin=subprocess.PIPE,  # which closes when this process ends, however it does
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -76,8 +94,16 @@ def serve_this_process(begin: Callable[[], Worker | None]) -> None:
             os.environ[VARIABLE] = worker.address
 
 
-def serve(descriptor: int, targets: list[str]) -> None:
+def serve(descriptor: int, edited: str, targets: list[str]) -> None:
     gc.disable()
+    if edited and os.fork() == 0:
+        from weightmill.workflow.build import Build
+        from weightmill.workflow.source import hash_checkpoint
+
+        os.close(descriptor)
+        threading.Thread(target=lambda: os._exit(len(os.read(0, 1))), daemon=True).start()
+        hash_checkpoint(Build(Path(edited)), min(os.cpu_count() or 1, MOST_THREADS))
+        os._exit(0)
     from weightmill.store.code import TENSOR_CODE, code_digest
     from weightmill.targets import TARGETS
 
