@@ -49,7 +49,7 @@ def held_by(path):
     return [tokenizer.chat_template], tokenizer.eos_token_id, set(stops)
 
 
-@pytest.mark.parametrize("target", ["model.gguf", "model.pap", "bf16", "mlx"])
+@pytest.mark.parametrize("target", ["model.gguf", "model.pap", "bf16", "mlx", "vllm"])
 def test_the_settings_reach_the_output_and_verification(tmp_path, source, chosen, target):
     assert failed(verified(tmp_path, target, source=source, **chosen, **SMALL)) == set()
     path = tmp_path / "output" / target

@@ -21,10 +21,10 @@ from weightmill.formats.gguf.write import layout
 from weightmill.formats.inputs import Sources
 from weightmill.layout import Layout
 from weightmill.models.reading.registry import expected_tensors, family_of
+from weightmill.models.reading.traits import with_adapter
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.hub.client import download
-from weightmill.sources.lora.adapter import merge
 from weightmill.sources.lora.config import LoraConfig, read_lora_config
 from weightmill.sources.lora.names import BaseNames, bare
 from weightmill.sources.lora.tensors import Factors, sort_tensors
@@ -68,7 +68,7 @@ def adapter_model(sources: Sources, settings: Settings) -> GgufModel:
     with redirect_stderr(io.StringIO()):  # Those warnings are about the base's own file.
         expected = expected_tensors(base)
         in_base = draft_of(base, expected).tensors
-        merged = merge(expected, base.config, _only_factors(adapter, lora, base, expected))
+        merged = with_adapter(expected, base.config, _only_factors(adapter, lora, base, expected))
         file = draft_of(base, merged)
 
     is_latent = any(map(_LATENT_ATTENTION.fullmatch, in_base))
