@@ -53,7 +53,7 @@ def test_the_sums_are_those_of_plain_autograd(llama, tmp_path, monkeypatch):
     x, g = seen[0].detach().flatten(0, 1), torch.autograd.grad(loss, seen[1])[0].flatten(0, 1)
     sums = found[Use(f"{module}.weight", PRODUCT)]
     expected = torch.einsum("tr,ti,tj->ij", g * g, x, x)
-    assert (sums.products[0, 0] - expected).norm() < 1e-3 * expected.norm()
+    assert (sums.products[0, 0] - expected).tril().norm() < 1e-3 * expected.norm()
     assert torch.allclose(sums.rows[0], torch.einsum("tr,ti->r", g * g, x * x), rtol=1e-2)
 
 

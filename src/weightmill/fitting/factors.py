@@ -120,4 +120,5 @@ def _shares(values: torch.Tensor) -> torch.Tensor:
 def _correlations(products: torch.Tensor) -> torch.Tensor:
     diagonal = products.diagonal()
     inverse = torch.where(diagonal > 1e-20 * diagonal.max(), diagonal.rsqrt(), 0)
-    return (products * inverse).mul_(inverse[:, None])
+    lower = products.tril().mul_(inverse).mul_(inverse[:, None])
+    return lower.add_(lower.tril(-1).T)

@@ -16,6 +16,7 @@ from weightmill.tensors.recipes.fitted import spans
 # llama.cpp rounds a product's inputs to 8 bits, in blocks as long as those of the weights.
 INPUT_BLOCKS = (32, 256)
 _INPUT_STEPS = 127
+_STRIP = 256  # torch has no symmetric product, so a triangle is made of strips of so many rows.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Moments:
 
     rows: torch.Tensor  # Σ |x|² g²
     columns: torch.Tensor  # Σ |g|² x²
-    # Σ |g|² x xᵀ for each span of columns. Experts that see too few tokens have one in common.
+    # The lower triangle of Σ |g|² x xᵀ for each span of columns. Experts that see too few tokens
+    # have one in common.
     products: torch.Tensor
     sizes: torch.Tensor  # Σ |g| |x|
     input_errors: torch.Tensor  # Σ |g|² (the error of x)², for each of INPUT_BLOCKS
@@ -56,7 +58,9 @@ class Moments:
         products = self.products[matrix % len(self.products)]
         for product, span in zip(products, spans(values.shape[1]), strict=True):
             part = weighed[:, span.start : span.stop]
-            product[: len(span), : len(span)] += part.T @ part
+            for start in range(0, len(span), _STRIP):
+                stop = min(start + _STRIP, len(span))
+                product[start:stop, :stop] += part[:, start:stop].T @ part[:, :stop]
 
     def named(self) -> dict[str, torch.Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
