@@ -34,6 +34,7 @@ class Draft:
     saved: Weights
     tensors: dict[str, Placed] = field(default_factory=dict)  # in the order of the file
     newer: bool = False  # whether it needs a newer llama.cpp than build 9222
+    task: str = "generate"
     # What `within` puts before the names in the file and in the checkpoint.
     file_prefix: str = ""
     saved_prefix: str = ""

@@ -26,7 +26,7 @@ def draft(c: Config, found: Iterable[Found], context_length: int | None) -> Draf
     if graph is None:
         raise WrongTarget(f"llama.cpp has no graph for the {c.table.title} family.")
     c.graph = graph
-    file = Draft(GGUFWriter(None, c.graph.name), c.saved, newer=c.graph.newer)
+    file = Draft(GGUFWriter(None, c.graph.name), c.saved, newer=c.graph.newer, task=c.task)
     c.longest = choose_context(c.max_seq_len, context_length, c.rope)
     if unlike := list(differences(c)):
         file.refuse(*unlike)
