@@ -116,7 +116,7 @@ def train(row, source, folder):
     import torch
     import transformers
 
-    if (source / "params.json").exists():  # PEFT trains on transformers' layout
+    if source.with_name("twin").exists():  # PEFT trains on transformers' layout
         source = source.with_name("twin")
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):

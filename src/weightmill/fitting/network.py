@@ -15,6 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from weightmill.dtypes import FLOATS, NUMPY
 from weightmill.errors import WeightmillError
+from weightmill.models.reading.registry import for_transformers
 from weightmill.models.reading.wrapper import TEXT_PREFIXES
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -181,6 +182,7 @@ def _fastest_type(device: torch.device) -> torch.dtype:
 
 
 def _empty_model(saved: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    saved = for_transformers(saved)
     kind = saved.get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
         raise WeightmillError(
@@ -189,7 +191,9 @@ def _empty_model(saved: Mapping[str, Any], dtype: torch.dtype) -> Any:
         )
     config = transformers.CONFIG_MAPPING[kind].from_dict(_plain(saved))
     auto: Any = transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
+    # Some text models are listed only among those that take pictures.
+    sees = config.sub_configs or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
         model = auto.from_config(

@@ -5,7 +5,7 @@ from weightmill.models.parts import latent
 from weightmill.models.parts.experts import mixture, sigmoid_routing
 from weightmill.models.parts.stack import head_first, norm
 from weightmill.models.reading.config import Config
-from weightmill.models.reading.family import Graph, Limits, Port, Rows
+from weightmill.models.reading.family import Graph, Limits, Port, Rows, Values
 
 
 def layer(c: Config, number: int) -> Rows:
@@ -29,12 +29,25 @@ def mlx_limits(c: Config) -> Limits:
     return {
         "rotary pairs that lie apart": not c.interleaved,
         "dense layers after MoE layers": list(c.experts.mask) != sorted(c.experts.mask),
+        "norm_topk_prob with one expert a token": c.experts.renormalise and c.experts.top_k == 1,
         **unshared(c),
     }
 
 
+def listed_config(c: Config) -> Values:
+    """For a relative with mlp_layer_types, which mlx-lm does not read."""
+    return {**PORT.config(c), "first_k_dense_replace": c.experts.mask.count(False)}
+
+
 ROUTED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-GRAPH = Graph("deepseek2", latent.fields, dense_layers=True, renormalises=None, limits=limits)
+GRAPH = Graph(
+    "deepseek2",
+    latent.fields,
+    rope=latent.usual_ramp,
+    dense_layers=True,
+    renormalises=None,
+    limits=limits,
+)
 PORT = Port(
     head="always",
     like_gguf={"attn_k_b": "self_attn.embed_q", "attn_v_b": "self_attn.unembed_out"},

@@ -3,21 +3,13 @@
 from dataclasses import replace
 
 from weightmill.models import deepseek_v3
-from weightmill.models.parts.experts import Routing, sigmoid_routing
+from weightmill.models.parts.experts import Routing, sigmoid_routing, with_listed_layers
 from weightmill.models.reading.config import Config
-from weightmill.models.reading.family import Values
-
-KINDS = ("dense", "sparse")
 
 
 def experts(c: Config) -> Routing:
-    usual = [KINDS[layer > 0] for layer in range(c.n_layer)]
-    kinds = c.fields.choices("mlp_layer_types", KINDS, usual)
-    return replace(sigmoid_routing(c), mask=tuple(kind == "sparse" for kind in kinds))
-
-
-def mlx_config(c: Config) -> Values:
-    return {**deepseek_v3.PORT.config(c), "first_k_dense_replace": c.experts.mask.count(False)}
+    usual = tuple(layer > 0 for layer in range(c.n_layer))
+    return with_listed_layers(c, replace(sigmoid_routing(c), mask=usual))
 
 
 FAMILY = deepseek_v3.FAMILY.but(
@@ -44,7 +36,7 @@ FAMILY = deepseek_v3.FAMILY.but(
     gguf=deepseek_v3.GRAPH,
     mlx=replace(
         deepseek_v3.PORT,
-        config=mlx_config,
+        config=deepseek_v3.listed_config,
         assumes={"rope_theta": 1e6, "first_k_dense_replace": 1},
     ),
 )

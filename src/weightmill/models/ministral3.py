@@ -28,11 +28,14 @@ def limits(c: Config) -> Limits:
     return {"two different original contexts": c.growth and differs}
 
 
-def mlx_config(c: Config) -> Values:
+def mlx_rope(c: Config) -> Values:
     section = mlx_scaling(c)
     span = c.span if c.growth else section.get(ORIGINAL, c.max_seq_len)
-    whole = {"rope_theta": c.rope.theta, GROWTH: c.growth, ORIGINAL: span}
-    return {**mistral.mlx_config(c), "rope_parameters": section | whole}
+    return section | {"rope_theta": c.rope.theta, GROWTH: c.growth, ORIGINAL: span}
+
+
+def mlx_config(c: Config) -> Values:
+    return {**mistral.mlx_config(c), "rope_parameters": mlx_rope(c)}
 
 
 FAMILY = mistral.FAMILY.but(

@@ -1,4 +1,4 @@
-"""Mistral 3: a Mistral or Ministral 3 text model beside Pixtral's vision tower."""
+"""Mistral 3: a Mistral, Ministral 3 or Mistral 4 text model beside Pixtral's vision tower."""
 
 from weightmill.models.reading.wrapper import Nested
 
@@ -7,5 +7,5 @@ FAMILY = Nested(
     "mistral",
     towers=("vision_tower", "multi_modal_projector"),
     tied=True,
-    mlx=("mistral", "llama", "ministral", "ministral3"),
+    mlx=("mistral", "llama", "ministral", "ministral3", "mistral4"),
 )

@@ -15,7 +15,7 @@ from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Weight
 from weightmill.formats.mlx.model import MlxModel, mlx_model
 from weightmill.formats.mlx.read import is_mlx, scheme_of, unpacked
-from weightmill.formats.mlx.write import FLOAT_BITS, carried_files
+from weightmill.formats.mlx.write import FLOAT_BITS, carried_files, written_tokenizer
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json
@@ -132,7 +132,11 @@ def _check_tokenizer(path: Path, source: Checkpoint, model: MlxModel, foreign: b
     originals = carried_files(source)
     if not foreign:
         faults = list(copy_faults(path, originals))
-        return Finding(faults, {"tokens": _rows(model), "files": len(originals)})
+        written = written_tokenizer(source, model)
+        for name, content in written.items():
+            if not (path / name).is_file() or (path / name).read_bytes() != content:
+                faults.append(f"{name} is not what the source's tokenizer gives")
+        return Finding(faults, {"tokens": _rows(model), "files": len(originals) + len(written)})
     files = {name: path / name for name in files_in(path) if is_tokenizer_file(name)}
     try:
         true = read_vocabulary(source, _rows(model))

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from weightmill.dtypes import FLOATS, Array
 from weightmill.formats.inputs import Sources
 from weightmill.formats.vllm.config import scheme_in
-from weightmill.models.reading.registry import own_layout
+from weightmill.models.reading.registry import for_transformers, own_layout
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
 from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, has_mxfp4
@@ -214,6 +214,7 @@ def _empty(auto: Any, config: Any, held: int) -> Any:
 
 
 def _config(saved: Mapping[str, Any]) -> Any:
+    saved = for_transformers(saved)
     kind = saved.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise NotRun(f"transformers has no model of the type {kind!r}, and no model's code is run")
@@ -241,9 +242,11 @@ def _generating(config: Any) -> Any:
         and config.is_encoder_decoder
     ):
         return transformers.AutoModelForSpeechSeq2Seq
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs:
-        return transformers.AutoModelForImageTextToText
     known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    # Some text models are listed only among those that take pictures.
+    sees = config.sub_configs or type(config) not in known
+    if sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
     if getattr(config, "is_encoder_decoder", False) or type(config) not in known:
         raise NotRun(f"{config.model_type} is not a causal language model in transformers")
     return transformers.AutoModelForCausalLM

@@ -1,5 +1,6 @@
 """output/mlx: the folder that `mlx_lm.convert` would make."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,8 +18,11 @@ from weightmill.formats.safetensors import Member
 from weightmill.layout import Batch, Folder, Piece, Section, nbytes
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.sources.checkpoints.files import read_json
+from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.checkpoints.names import CONFIG, is_tokenizer_file, is_vocabulary
 from weightmill.sources.lora.adapter import refuse_unsaved_rows
+from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.tensors.recipes.affine import Affine
 from weightmill.tensors.recipes.floats import Floats
 from weightmill.tensors.recipes.keeping import kept_affine
@@ -32,6 +36,7 @@ SHARD_BYTES = 5 << 30
 # A recipe holds its scales and biases until its codes are written, so a large matrix has several.
 BAND_VALUES = 1 << 27
 MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
+RANKS, TOKENIZER, TOKENIZER_CONFIG = "tiktoken.model", "tokenizer.json", "tokenizer_config.json"
 
 
 class Packing(NamedTuple):
@@ -43,6 +48,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     model, checkpoint = mlx_model(sources), sources.source
     _require_tokenizer(checkpoint)
     files = shards.companions(replace(checkpoint, companions=carried_files(checkpoint)))
+    files |= written_tokenizer(checkpoint, model)
     refuse_unsaved_rows(checkpoint, sources.opened["source"])
     packings = _packings(model, settings)
     members, data = [], {}
@@ -83,11 +89,30 @@ def describe(sources: Sources, settings: Settings) -> Folder:
 
 def carried_files(checkpoint: Checkpoint) -> dict[str, Path]:
     """The small files that are copied. Code is never among them."""
+    replaced = (RANKS, TOKENIZER_CONFIG) if _needs_code(checkpoint) else ()
     return {
         name: path
         for name, path in checkpoint.companions.items()
-        if is_tokenizer_file(name) or name == GENERATION
+        if (is_tokenizer_file(name) or name == GENERATION) and name not in replaced
     }
+
+
+def written_tokenizer(checkpoint: Checkpoint, model: MlxModel) -> dict[str, bytes]:
+    """In place of one that only the source's code can load, the same in transformers' own form."""
+    if not _needs_code(checkpoint):
+        return {}
+    vocabulary = read_vocabulary(checkpoint, text_config(model.config)["vocab_size"])
+    path = checkpoint.companions.get(TOKENIZER_CONFIG)
+    options = {**(read_json(path) if path else {}), "tokenizer_class": "PreTrainedTokenizerFast"}
+    options.pop("auto_map", None)
+    return {
+        TOKENIZER: json.dumps(vocabulary.definition, ensure_ascii=False).encode(),
+        TOKENIZER_CONFIG: shards.json_file(options),
+    }
+
+
+def _needs_code(checkpoint: Checkpoint) -> bool:
+    return RANKS in checkpoint.companions and TOKENIZER not in checkpoint.companions
 
 
 def _require_tokenizer(checkpoint: Checkpoint) -> None:

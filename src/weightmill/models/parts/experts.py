@@ -75,6 +75,13 @@ def sigmoid_routing(c: Config) -> Routing:
     return with_groups(c, read_routing(c, sigmoid=True))
 
 
+def with_listed_layers(c: Config, routing: Routing) -> Routing:
+    """mlp_layer_types, if it is given, says which layers have experts."""
+    names = ("dense", "sparse")
+    kinds = c.fields.choices("mlp_layer_types", names, [names[each] for each in routing.mask])
+    return replace(routing, mask=tuple(kind == "sparse" for kind in kinds))
+
+
 def is_sparse(c: Config, number: int) -> bool:
     """An MTP layer is like the last."""
     return bool(c.experts and c.experts.mask[min(number, c.n_layer - 1)])

@@ -6,7 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from weightmill import losses
+from weightmill.models.decoder.model import Rope
 from weightmill.models.decoder.names import adjacent_pair_order
+from weightmill.models.decoder.rope import frequencies
 from weightmill.models.gguf import fields as gguf
 from weightmill.models.reading.config import Config, scaling, size
 from weightmill.models.reading.family import Rows, Values
@@ -79,20 +82,50 @@ def fields(c: Config) -> Values:
         "attention.kv_lora_rank": c.kv_rank,
         **gguf.routing(c),
         **_rotary(c),
+        **_own_ramp(c),
     }
 
 
-def _rotary(c: Config) -> Values:
+def usual_ramp(c: Config) -> Rope:
+    """The rotary positions with llama.cpp's own betas, since these graphs read no others."""
+    rope: Rope = replace(c.rope, beta_fast=Rope.beta_fast, beta_slow=Rope.beta_slow)
+    return rope
+
+
+def _own_ramp(c: Config) -> Values:
+    rope = c.rope
+    if np.array_equal(frequencies(rope, c.head_dim), frequencies(usual_ramp(c), c.head_dim)):
+        return {}
+    losses.refuse(
+        "runtime_limits",
+        f"The model's YaRN has its own beta_fast or beta_slow, which llama.cpp's {c.graph.name} "
+        "graph does not read from a file. It computes this model only when it is run with "
+        f"--yarn-beta-fast {rope.beta_fast:g} --yarn-beta-slow {rope.beta_slow:g}.",
+    )
+    return {
+        "rope.scaling.yarn_beta_fast": rope.beta_fast,
+        "rope.scaling.yarn_beta_slow": rope.beta_slow,
+    }
+
+
+def log_multiplier(c: Config) -> float:
     """transformers multiplies every score by (1 + 0.1 * mscale_all_dim * ln factor) squared.
 
-    llama.cpp multiplies it by (given * (1 + multiplier * ln factor)) squared, so we solve for the
-    multiplier. With a multiplier, YaRN's usual factor on cos and sin is no longer implied.
+    llama.cpp multiplies it by (given * (1 + multiplier * ln factor)) squared, where `given` is the
+    factor on cos and sin, so we solve for the multiplier.
     """
-    rope, is_yarn = c.rope, c.rope.scaling == "yarn"
+    rope = c.rope
     log = math.log(rope.factor) if rope.scaling in ("yarn", "linear") else 0
-    usual, wanted = 1 + 0.1 * log, 1 + 0.1 * c.mscale_all_dim * max(log, 0)
-    given = rope.attention_factor if is_yarn else usual
-    if not log or math.isclose(wanted, given):
-        return gguf.rotary(c)
-    told = replace(rope, attention_factor=given * usual) if is_yarn else rope
-    return {"rope.scaling.yarn_log_multiplier": (wanted / given - 1) / log, **gguf.rotary(c, told)}
+    wanted = 1 + 0.1 * c.mscale_all_dim * max(log, 0)
+    given = rope.attention_factor if rope.scaling == "yarn" else 1 + 0.1 * log
+    return 0.0 if not log or math.isclose(wanted, given) else (wanted / given - 1) / log
+
+
+def _rotary(c: Config) -> Values:
+    multiplier, rope = log_multiplier(c), usual_ramp(c)
+    if multiplier and rope.scaling == "yarn":
+        # With a multiplier, llama.cpp divides its factor on cos and sin by this.
+        weight = 0.1 if c.graph.name == "deepseek2" else multiplier
+        divisor = 1 + weight * math.log(rope.factor)
+        rope = replace(rope, attention_factor=rope.attention_factor * divisor)
+    return {"rope.scaling.yarn_log_multiplier": multiplier or None, **gguf.rotary(c, rope)}

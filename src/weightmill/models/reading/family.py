@@ -127,6 +127,7 @@ class Family:
     as_trained: Callable[[str, Tensor, Collection[str]], Mapping[str, Tensor]] | None = None
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights
     tasks: tuple[str, ...] = ("generate", "embed")  # the first is the default
+    computed_as: str | None = None  # the model_type that computes it, if transformers lacks its own
 
     gguf: Graph | Callable[[Config], Graph] | None = None
     mlx: Port | None = None

@@ -52,6 +52,15 @@ def load_family(model_type: str) -> Family | Wrapper:
     return family
 
 
+def for_transformers(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config under the model_type by which transformers computes the model."""
+    kind = config.get("model_type")
+    table = load_family(kind) if kind in FAMILIES else None
+    if isinstance(table, Family) and table.computed_as:
+        return {**config, "model_type": table.computed_as}
+    return config
+
+
 @cache
 def view_graphs() -> dict[str, Graph]:
     """By name, the graphs of the families that have the decoder view."""

@@ -51,6 +51,7 @@ class Nested:
     tied: bool = False  # transformers' default
     lifted: tuple[str, ...] = ()  # keys of vision_config that the text model's table reads
     harmless: tuple[str, ...] = ()  # keys of the outer config
+    renames: tuple[tuple[str, str], ...] = ()  # starts of names that transformers saves wrongly
     mlx: tuple[str, ...] = ()  # the text models that mlx-lm loads inside it
     mlx_vocab_size: int = 0  # if mlx-lm puts this in place of the text model's, unless told
 
@@ -73,6 +74,10 @@ class Nested:
         return {**causal, **text, **lifted, "model_type": kind, TIE: tie or False}
 
     def tensors(self, checkpoint: Checkpoint, found: Tensors) -> Tensors:
+        for wrong, right in self.renames:
+            named = {n: right + n.removeprefix(wrong) for n in found if n.startswith(wrong)}
+            if found.keys().isdisjoint(named.values()):  # or the copies are refused as spare
+                found = {named.get(name, name): tensor for name, tensor in found.items()}
         return found
 
     def unread(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:

@@ -16,6 +16,7 @@ _WRAPPERS = re.compile(
 )
 _RENAMED = (
     (".block_sparse_moe.", ".mlp."),
+    ("blocks.", "layers."),
     (".router.layer.", ".router."),
     (".router.linear.", ".router."),
     (".vision_model.", "."),
