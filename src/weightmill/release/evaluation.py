@@ -1,15 +1,10 @@
 """What a release is measured on, or why it is not."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValue, GGUFValueType, Keys
-
 from weightmill.errors import WeightmillError, warn
-from weightmill.formats.gguf.header import pack_fields, pack_preamble
 from weightmill.formats.inputs import Sources
 from weightmill.formats.statistics import read_statistics
 from weightmill.gguf_types import is_fitted
@@ -86,19 +81,7 @@ def is_calibration(settings: Settings) -> bool:
 
 
 def is_known(architecture: str) -> bool:
-    """Whether the llama.cpp on PATH has it. It prints no version, so it is shown a bare header."""
-    if not runs_here():  # envs/ has build 9222
-        return False
-    field = {Keys.General.ARCHITECTURE: GGUFValue(architecture, GGUFValueType.STRING)}
-    with NamedTemporaryFile(prefix="weightmill-", buffering=0) as file:
-        file.write(pack_preamble(0, 1) + pack_fields(field) + bytes(GGUF_DEFAULT_ALIGNMENT))
-        try:
-            llama_cpp.tokenize(Path(file.name), "")
-        except llama_cpp.Unknown as unknown:
-            return bool(unknown.key != Keys.General.ARCHITECTURE)
-        except WeightmillError:  # It misses the other fields, or is not there.
-            pass
-    return shutil.which(llama_cpp.TOKENIZE) is not None
+    return runs_here() and llama_cpp.has_graph(architecture)  # envs/ has build 9222
 
 
 def _words(path: Path, role: str) -> list[list[str]]:

@@ -11,10 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValue, GGUFValueType, Keys
 
 from weightmill.dtypes import Array
 from weightmill.errors import WeightmillError
-from weightmill.formats.gguf.header import read_header
+from weightmill.formats.gguf.architectures import rules_of
+from weightmill.formats.gguf.header import pack_fields, pack_preamble, read_header
 from weightmill.tensors.recipes.ggml import decode_blocks
 
 TOKENIZE = "llama-tokenize"
@@ -51,6 +53,21 @@ class Unknown(WeightmillError):
         self.key = _FIELDS[what]
 
 
+def has_graph(architecture: str) -> bool:
+    """Whether the llama.cpp on PATH has all of it. It prints no version, so it gets a header."""
+    name = rules_of(architecture).complete_by or architecture
+    field = {Keys.General.ARCHITECTURE: GGUFValue(name, GGUFValueType.STRING)}
+    with tempfile.NamedTemporaryFile(prefix="weightmill-", buffering=0) as file:
+        file.write(pack_preamble(0, 1) + pack_fields(field) + bytes(GGUF_DEFAULT_ALIGNMENT))
+        try:
+            tokenize(Path(file.name), "")
+        except Unknown as unknown:
+            return bool(unknown.key != Keys.General.ARCHITECTURE)
+        except WeightmillError:  # It misses the other fields, or is not there.
+            pass
+    return shutil.which(TOKENIZE) is not None
+
+
 def tokenize(model: Path, text: str, framed: bool = True) -> list[int]:
     """The ids of a text, in which special tokens match.
 
@@ -62,7 +79,7 @@ def tokenize(model: Path, text: str, framed: bool = True) -> list[int]:
 
 
 def evaluate(
-    model: Path, text: str, threads: int = 1, lora: Path | None = None
+    model: Path, text: str, threads: int = 1, lora: Path | None = None, flags: Sequence[str] = ()
 ) -> tuple[list[int], Array]:
     """The ids that llama.cpp gives a text, and its logits after each: (len(ids), vocabulary).
 
@@ -74,7 +91,7 @@ def evaluate(
         if lora is not None:  # by a link, since the program splits this argument at commas
             (folder / "lora").symlink_to(lora.absolute())
             arguments += ["--lora", str(folder / "lora")]
-        _run(EVALUATE, model, [*arguments, "--output", str(results)])
+        _run(EVALUATE, model, [*arguments, *flags, "--output", str(results)])
         arrays = {
             info.name: decode_blocks(
                 info.name, str(results), info.offset, info.shape, info.encoding

@@ -47,6 +47,8 @@ class Rules:
     """The patterns are searched for in tensors' names."""
 
     is_later: bool = False  # than build 9222
+    # If build 9222 has only a part of its graph: an architecture that came after the rest of it.
+    complete_by: str = ""
     kept: str = _NOTHING  # unquantised, beside those that every architecture keeps
     eight_bits: str = _NOTHING  # in every mix
     has_mxfp4_experts: bool = False  # as it was published, so no file has them more exactly
@@ -72,6 +74,7 @@ ARCHITECTURES = {
     **dict.fromkeys(("dots1", "deepseek2-ocr"), Rules(irregular=(_HEADS,))),
     "deci": Rules(layers_of_70b=80, irregular=(_LAYERS,)),
     "falcon": Rules(is_falcon=True),
+    "glm-dsa": Rules(complete_by="glm5-next"),  # At first it ran no indexer.
     "jais2": Rules(layers_of_70b=68),
     "wavtokenizer-dec": Rules(irregular=(_LAYERS, _WIDTH, _TOKENS)),
     **dict.fromkeys(_LATER.split(), Rules(is_later=True)),

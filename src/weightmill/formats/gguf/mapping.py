@@ -38,7 +38,7 @@ def gguf_model(sources: Sources, settings: Settings) -> GgufModel:
     if name := implied_name(vocabulary):
         file.writer.add_name(name)
     if file.newer:
-        warn(f"The output needs a llama.cpp newer than build 9222, one that has {architecture}.")
+        warn(f"The output needs a llama.cpp newer than build 9222, with all of {architecture}.")
     note = None if source.pap else towers_note(source)
     has_projector = source.config.get("model_type") in PROJECTORS
     if note and not has_projector:

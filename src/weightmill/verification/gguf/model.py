@@ -8,6 +8,7 @@ from typing import Any
 from gguf import Keys, LlamaFileType
 
 from weightmill.formats.contents import Weight
+from weightmill.formats.gguf.architectures import rules_of
 from weightmill.formats.gguf.model import GgufModel
 from weightmill.formats.gguf.naming import named
 from weightmill.formats.gguf.source import gguf_files, is_gguf, read_pieces
@@ -91,6 +92,11 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
             return sum(reading.encode(t, True) == tokenize(t, True) for t in PROMPTS.values())
 
         closest, prefix = max(readings(), key=agreement), f"{model.architecture}."
+        if rules_of(model.architecture).complete_by and not llama_cpp.has_graph(model.architecture):
+            raise NotRun(
+                f"The llama.cpp on PATH may compute only a part of {model.architecture}. Put a "
+                "newer llama.cpp on PATH."
+            )
         subject = Subject(
             lambda text: closest.encode(text, True),
             tokens=len(table(expected)[0]),

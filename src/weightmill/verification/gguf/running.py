@@ -95,7 +95,7 @@ def _logits(trial: Trial) -> Finding:
 
     def evaluate(prompts: Mapping[str, Prompt], path: Path = trial.path) -> Iterator[Array]:
         for name, prompt in prompts.items():
-            ids, logits = llama_cpp.evaluate(path, prompt.text)
+            ids, logits = llama_cpp.evaluate(path, prompt.text, flags=_ramp_flags(trial.fields))
             if ids != prompt.ids:
                 raise WeightmillError(departure(name, prompt.ids, ids))
             yield logits
@@ -113,6 +113,15 @@ def _logits(trial: Trial) -> Finding:
     ids = {name: prompt.ids for name, prompt in prompts.items()}
     found, routed = evaluate(prompts), trial.subject.routed
     return _by(SOURCE_GGUF, check_logits(ids, expected, found, trial.limits, routed=routed))
+
+
+def _ramp_flags(fields: Mapping[str, Any]) -> list[str]:
+    """Most graphs do not read YaRN's betas from a file, so its user is told to give them."""
+    flags = []
+    for end in ("fast", "slow"):
+        if beta := _field(fields, "{arch}.rope.scaling.yarn_beta_" + end):
+            flags += [f"--yarn-beta-{end}", str(beta)]
+    return flags
 
 
 def _embeddings(trial: Trial) -> Finding:
