@@ -68,6 +68,8 @@ def widened(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[st
     for name, codes in weights.items():
         spellings = [name + ending for ending in ("_scale_inv", "_scale", "_weight_scale")]
         spellings += [name.removesuffix(".weight") + end for end in (".scale", ".qscale_weight")]
+        if ".shard_" in name:  # of a table, which has one scale
+            spellings.append(name.rpartition(".shard_")[0] + ".weight_scale")
         scale = next((spelling for spelling in spellings if spelling in tensors), None)
         if scale is None:
             raise WeightmillError(f"{name} is FP8 and has no scale in the source.")

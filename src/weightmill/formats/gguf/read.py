@@ -104,7 +104,7 @@ def _joined(placed: Placed) -> Tensor:
     if len(placed.shape) == 1 and len(parts) > 1:
         parts = tuple(reshape(part, (part.size, 1)) for part in parts)
     whole = parts[0] if len(parts) == 1 else concatenate(parts)
-    if placed.packed is None:
+    if placed.packed is None or whole.dtype != "U8":
         return reshape(whole, placed.shape)
     rows = math.prod(placed.shape[:-1])
     blocks: Any = reshape(whole, (rows, whole.size // rows))

@@ -18,9 +18,13 @@ from weightmill.models.reading.config import Config
 from weightmill.models.reading.naming import gguf_name
 from weightmill.models.reading.rows import Found
 from weightmill.tensors.recipes.arithmetic import scale
+from weightmill.tensors.recipes.indices import Indices
 from weightmill.tensors.recipes.mxfp4 import Repacked
 from weightmill.tensors.recipes.tensor import Tensor, constant
 from weightmill.tensors.recipes.views import concatenate, take
+
+# The steps that give a tensor's finished bytes, with ggml's type.
+_PACKED: dict[type, str] = {Repacked: "mxfp4", Indices: "i32"}
 
 
 def place(c: Config, found: Iterable[Found]) -> dict[str, Placed]:
@@ -37,7 +41,7 @@ def place(c: Config, found: Iterable[Found]) -> dict[str, Placed]:
             parts = [concatenate(pair) for pair in zip(tensors[name].parts, parts, strict=True)]
         elif name in tensors:
             parts = [*tensors[name].parts, *parts]
-        packed = "mxfp4" if isinstance(parts[0], Repacked) else None
+        packed = _PACKED.get(type(parts[0]))
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         if is_stack:
             shape = row.shape if packed else (len(parts), *parts[0].shape)

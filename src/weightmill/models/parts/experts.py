@@ -1,5 +1,6 @@
 """Mixtures of experts: how tokens are routed, and the experts in each spelling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,6 +10,7 @@ from weightmill.models.reading.config import Config
 from weightmill.models.reading.fields import MOST_EXPERTS, MOST_LAYERS
 from weightmill.models.reading.rows import Weight
 from weightmill.models.reading.weights import Weights
+from weightmill.sources.checkpoints.packings.fp4 import ggml_blocks
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import slice_cols, slice_rows, transpose, unstack
 
@@ -116,6 +118,17 @@ def matrix(
         read=partial(_read, kind, own, fused),
         stacked=True,
     )
+
+
+def keeping_mxfp4(row: Weight) -> Weight:
+    """A row of `routed` whose matrices stay as they are, if all were saved in MXFP4."""
+
+    def read(saved: Weights, placed: Weight) -> Sequence[Tensor]:
+        matrices = row.read(saved, placed) if row.read else ()
+        blocks = list(filter(None, map(ggml_blocks, matrices)))
+        return blocks if len(blocks) == len(matrices) else matrices
+
+    return replace(row, read=read)
 
 
 def mixture(c: Config, number: int) -> list[Weight]:

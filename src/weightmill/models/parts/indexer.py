@@ -26,7 +26,8 @@ def schedule(c: Config) -> tuple[bool, ...]:
         kinds = [KINDS[letter == "F"] for letter in pattern]
     else:
         fields.refuse("index_topk_pattern", f"F or S for each of {c.n_layer} layers")
-    fields.require(kinds[0] == "full", "the first layer has no earlier indexer to share")
+    first = c.attends.index(True) if any(c.attends) else 0
+    fields.require(kinds[first] == "full", "the first layer has no earlier indexer to share")
     return tuple(kind == "full" for kind in kinds)
 
 

@@ -13,6 +13,14 @@ from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import reshape
 
 UNLIMITED = (None, [0, math.inf], [0, {"__float__": "Infinity"}])
+LINEAR = "linear_attention"
+# transformers' name for the kind of layer, and those in published configs.
+INDEXED = (
+    "indexed_attention",
+    "full_attention",
+    "deepseek_sparse_attention",
+    "qwen_sparse_attention",
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,13 @@ def checked(c: Config, m: Mamba, limit_key: str) -> Mamba:
     if c.fields.get(limit_key) not in UNLIMITED:
         c.fields.unsupported(f"{limit_key} is not supported, but from 0 to infinity.")
     return m
+
+
+def indexed_layers(c: Config, every: int) -> tuple[bool, ...]:
+    """For the entry `attends`, where an indexer chooses what those layers attend to."""
+    usual = [(LINEAR, INDEXED[0])[(layer + 1) % every == 0] for layer in range(c.n_layer)]
+    kinds = c.fields.choices("layer_types", (LINEAR, *INDEXED), usual)
+    return tuple(kind != LINEAR for kind in kinds)
 
 
 def both_kinds(c: Config) -> Limits:

@@ -123,6 +123,8 @@ class Family:
     head: tuple[str, ...] = ("lm_head",)  # its spellings; none in an encoder
     copies: tuple[str, ...] = ()  # other names under which the embedding may be saved too
     in_out: Literal["linears"] | None = None  # if it saves those (in, out)
+    # Its makers' words, each of whole steps of a name, with transformers', which the rows have.
+    renames: Mapping[str, str] = field(default_factory=dict)
     # A saved tensor under the names that an adapter's need, if transformers renames it on loading.
     as_trained: Callable[[str, Tensor, Collection[str]], Mapping[str, Tensor]] | None = None
     ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of buffers that are no weights

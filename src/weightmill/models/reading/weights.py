@@ -1,7 +1,8 @@
 """A checkpoint's tensors as a family takes them, with an account of every one."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from weightmill.dtypes import FLOATS
@@ -44,7 +45,8 @@ class Weights:
             map(re.escape, sorted((*prefixes, family.prefix, "model."), key=len, reverse=True))
         )
         prefix = re.compile(f"^{re.escape(_holder(family, tensors, prefixes))}(?:{starts})?")
-        self._saved_as = {_modern(prefix.sub("", name)): name for name in sorted(tensors)}
+        renamed = renaming({**OLD_NORMS, **family.renames})
+        self._saved_as = {renamed(prefix.sub("", name)): name for name in sorted(tensors)}
         self.stand_ins: dict[str, Tensor] = {}  # for those missing, by their first spelling
         self.most_missing: float = MOST_MISSING
         self._used: set[str] = set()
@@ -165,10 +167,10 @@ def _holder(family: Any, names: Collection[str], prefixes: Sequence[str]) -> str
     return start if is_held and all(name.startswith(start) for name in names) else ""
 
 
-def _modern(name: str) -> str:
-    for old, new in OLD_NORMS.items():
-        name = name.replace(old, new)
-    return name
+def renaming(words: Mapping[str, str]) -> Callable[[str], str]:
+    """Replaces whole steps of a name, the longest run first. `words` is not empty."""
+    old = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    return partial(re.compile(rf"(?<![^.])(?:{old})(?![^.])").sub, lambda found: words[found[0]])
 
 
 def _unfit(tensor: Tensor, shape: tuple[int, ...], dtype: str | None) -> str | None:

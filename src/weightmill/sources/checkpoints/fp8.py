@@ -1,6 +1,7 @@
 """Pairs FP8 weights with their scales, in each dialect."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ _CACHE_SCALES = (
     *(".k_zero_point", ".v_zero_point", ".q_zero_point"),
 )
 _CACHE_BIASES = (".k_proj.k_bias", ".v_proj.v_bias")  # taken off to store, and added back
+# The runs of rows in which a huge embedding is saved, with one scale for them all.
+_SHARD = re.compile(r"(.*)\.shard_\d+\.weight")
 _SCHEME_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _FOLDED_TRANSFORMS = ("weight_input", "weight_output")
 _QUARK_ROTATIONS = ("online_r1_rotation", "r3", "r4")
@@ -104,7 +107,9 @@ def scale_names(weight: str) -> tuple[str, ...]:
     """What each dialect calls the scale of this weight."""
     if weight.endswith(".weight"):
         module = weight.removesuffix("weight")
-        return weight + "_scale_inv", weight + "_scale", module + "scale", module + "qscale_weight"
+        own = weight + "_scale_inv", weight + "_scale", module + "scale", module + "qscale_weight"
+        shard = _SHARD.fullmatch(weight)
+        return (*own, f"{shard[1]}.weight_scale") if shard else own
     # A stack of experts is a parameter of its own, such as `experts.gate_up_proj`.
     return weight + "_scale_inv", weight + "_scale", weight + "_weight_scale"
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from weightmill.dtypes import FLOATS
 from weightmill.sources.checkpoints.packings.parts import Parts, misfit, retyped
 from weightmill.tensors.recipes.coded import E2M1, Coded, Rescaled
-from weightmill.tensors.recipes.streams import unpacked
+from weightmill.tensors.recipes.mxfp4 import repack
+from weightmill.tensors.recipes.streams import Unpacked, unpacked
 from weightmill.tensors.recipes.tensor import Tensor
 from weightmill.tensors.recipes.views import reshape, stack, transpose, unstack
 
@@ -42,6 +43,14 @@ def beside_its_scales(parts: Parts, saved_name: str, scales_name: str) -> Coded:
         raise misfit("NVFP4", words, overall)
     blocks = weight.scales
     return replace(weight, scales=Rescaled(name, "F32", blocks.shape, blocks, overall, divides))
+
+
+def ggml_blocks(weight: Tensor) -> Tensor | None:
+    """The same values in ggml's MXFP4 blocks, if this is a whole weight as `fp4` read it."""
+    if not (isinstance(weight, Coded) and weight.packing == "MXFP4"):
+        return None
+    codes = weight.codes
+    return repack(codes.words, retyped(weight.scales, "U8")) if type(codes) is Unpacked else None
 
 
 def has_blocks(tensors: Mapping[str, Tensor]) -> bool:
