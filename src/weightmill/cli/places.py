@@ -7,11 +7,11 @@ from typing import Any
 from weightmill.configuration.files import read_config
 from weightmill.configuration.values import (
     CONFIG,
-    DEFAULT_CACHE,
     WORKFLOW_SETTINGS,
     absolute,
     validate,
 )
+from weightmill.settings import DEFAULT_CACHE
 from weightmill.store.cache import Cache
 
 

@@ -28,7 +28,6 @@ COMMENT_AMONG_NOTES = re.compile(r"#+(\s+\D|$)")
 
 BESIDE_TARGETS = (".sha256", ".provenance.json", ".verify.json", ".verify.failed.json", ".steps")
 RESERVED = {SUMMARY, *(name + ending for name in TARGETS for ending in BESIDE_TARGETS)}
-YIELDING_TARGETS: set[str] = set()
 PATH_VARIABLE = re.compile(r"<[a-z][a-z0-9_]*>")
 READ_BY_SNAKEMAKE = re.compile(rf"\{{[^}}]*\}}?|{PATH_VARIABLE.pattern}")
 

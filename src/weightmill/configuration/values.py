@@ -18,8 +18,6 @@ from weightmill.errors import Problems, WeightmillError
 from weightmill.settings import DEFAULT_CACHE, NO_EVALUATION, Config, Settings
 from weightmill.text import read_text
 
-__all__ = ["DEFAULT_CACHE"]
-
 CONFIG = "config/config.yaml"  # in the working folder
 SETTINGS = {field.name: field for field in fields(Config)}
 WORKFLOW_SETTINGS = {"models": Config.models, "output_dir": Config.output_dir}
