@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.bench import HERE, Bench
-from benchmarks.generated import embedding, fp8, scale, shards
+from benchmarks.generated import embedding, fp8, scale, shards, sheet
 from benchmarks.kernels import kernels
-from benchmarks.published import experts, families, granite, mlx, smollm2
+from benchmarks.published import edit, experts, families, granite, mlx, smollm2
 from benchmarks.quantised import quants
 from benchmarks.vllm import vllm
 
@@ -18,6 +18,7 @@ GROUPS = {
     for group in (
         quants,
         granite,
+        edit,
         mlx,
         vllm,
         experts,
@@ -27,10 +28,11 @@ GROUPS = {
         embedding,
         scale,
         shards,
+        sheet,
         kernels,
     )
 }
-HUB_GROUPS = ("quants", "granite", "mlx", "vllm", "experts", "smollm2", "families")
+HUB_GROUPS = ("quants", "granite", "edit", "mlx", "vllm", "experts", "smollm2", "families")
 
 
 def _folder(text: str) -> Path:
