@@ -48,9 +48,7 @@ def train(source: str, folder: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="where the adapter is saved")
-    parser.add_argument(
-        "--qlora", metavar="FOLDER", help="save a 4-bit base there to train on"
-    )
+    parser.add_argument("--qlora", metavar="FOLDER", help="save a 4-bit base there to train on")
     args = parser.parse_args()
     if args.qlora:
         save_in_four_bits(args.qlora)
