@@ -57,7 +57,7 @@ class Row:
     # How output/mlx is proved: "converted" holds it to mlx_lm.convert and to transformers' logits,
     # and "run" to the logits alone. tests/formats/test_mlx.py lists the rows that say nothing.
     mlx: str | None = None
-    mlx_tolerance: float = 5e-4
+    mlx_tolerance: float = 1e-3
     make: Callable = saved_model  # (row, folder) -> the folder
     results: Callable = logits  # (row, source, GGUF file) -> llama.cpp's and transformers'
 

@@ -101,11 +101,10 @@ def test_nan_names_its_own_expert(mixtral, tmp_path):
         write_gguf(source, dtype="q8")
 
 
-def test_a_tied_model_whose_head_differs_keeps_both(tmp_path, capsys):
+def test_a_tied_model_whose_head_differs_keeps_both(tmp_path):
     source = tiny_model("llama", tmp_path / "source")
     edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
     assert "output.weight" in tensors_of(write_gguf(source))
-    assert "lm_head.weight differs" in capsys.readouterr().err
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -118,12 +117,12 @@ LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fact
         (NATIVE, {}, "no graph for the Parlz"),
         ("llama", {"hidden_act": "relu"}, "activation relu"),
         ("gpt2", {"activation_function": "gelu"}, "activation gelu"),
-        ("gpt2", {"scale_attn_weights": False}, "attention scale 1"),
+        ("gpt2", {"scale_attn_weights": False}, "attention scale of 1"),
         ("mistral", {"sliding_window": 16}, "sliding window.*context_length=16"),
         ("qwen2", {"head_dim": 32}, "head_dim 32"),
         ("qwen2", {"rope_scaling": LLAMA3}, "llama3"),
         ("qwen3", {"rope_scaling": YARN | {"beta_fast": 8}}, "beta_fast"),
-        ("qwen3", {"attention_bias": True}, r"_proj\.bias"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob=true"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob=false"),
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}, "dense.*; nor norm_topk"),

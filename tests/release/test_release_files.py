@@ -88,7 +88,8 @@ def test_a_local_cards_base_is_in_the_card_once_it_is_known_on_the_hub(source, m
         resolved = settings_for(source.parent, source=source, evaluation="none")
         return describe(Sources(resolved), resolved).documents.facts.opening
 
-    monkeypatch.setenv("HF_HUB_CACHE", str(cache := source.parent / "hub"))
+    cache = source.parent / "hub"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
     assert "acme/Base-1B" not in opening()
     (snapshot := cache / "models--acme--Base-1B" / "snapshots" / "0").mkdir(parents=True)
     (snapshot / "config.json").touch()

@@ -53,7 +53,7 @@ def test_what_a_user_adds_to_a_built_folder_stops_its_rebuild(tmp_path, name):
     [
         ("bf16", "config.json", None),
         ("bf16", "model.safetensors", None),
-        ("mlx", "tokenizer_config.json", None),
+        ("mlx", "README.md", None),
         ("bf16", "config.json", "*/manifest.json"),
     ],
 )

@@ -15,7 +15,7 @@ from weightmill.formats.gguf.projector import drafted_projector
 from weightmill.formats.gguf.read import weights_of
 from weightmill.formats.inputs import Sources
 from weightmill.formats.mlx.model import mlx_model
-from weightmill.formats.mlx.read import Dequantised, is_mlx, unpacked
+from weightmill.formats.mlx.read import is_mlx, unpacked
 from weightmill.formats.mlx.write import carried_files
 from weightmill.formats.ncnn.tokenizer import embedding_rows
 from weightmill.models.heads.pooling import RANK
@@ -133,8 +133,6 @@ def _canonical(
         return {}, token_bytes(read_vocabulary(checkpoint, embedding_rows(checkpoint)))
     if kind == "experts":
         return _experts(checkpoint, _widened(sources)), ()
-    if _is_mlx(sources):
-        sources = Dequantised(sources.settings)
     if checkpoint.config.get("model_type") == "whisper":
         whisper = read_whisper(checkpoint, _widened(sources))
         return whisper.tensors, whisper.tokens

@@ -9,7 +9,6 @@ from safetensors import SafetensorError, safe_open
 
 from weightmill.errors import WeightmillError
 from weightmill.formats.contents import Entry, Weight
-from weightmill.formats.inputs import Sources
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.names import CONFIG
 from weightmill.sources.checkpoints.packed import packed
@@ -75,10 +74,3 @@ def scheme_of(config: Mapping[str, Any], module: str) -> Mapping[str, Any]:
     if not isinstance(scheme, Mapping):
         return {}
     return own if isinstance(own := scheme.get(module), Mapping) else scheme
-
-
-class Dequantised(Sources):
-    """An MLX folder as a checkpoint of floats, for comparing it with other formats."""
-
-    def weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
-        return {n: w.values for n, w in unpacked(checkpoint.tensors, checkpoint.config).items()}

@@ -153,12 +153,13 @@ def _stored(
 ) -> Iterator[tuple[Member, Sequence[Piece]]]:
     """The tensors that a parameter is saved as: each one's entry in the header, and its bytes."""
 
-    def member(own: str, dtype: str, width: int) -> Member:
-        shape = (*parameter.shape[:-1], width)
+    def member(own: str, dtype: str, *width: int) -> Member:
+        shape = (*parameter.shape[:-1], *width)
         return Member(own, dtype, shape, Raw(Tensor(own, dtype, shape)))  # for its size only
 
-    dtype, width = parameter.dtype, parameter.shape[-1]
+    dtype = parameter.dtype
     if packing:
+        width = parameter.shape[-1]
         bands = (band for part in parameter.parts for band in _bands(part))
         scheme = (packing.bits, packing.group_size, dtype)
         recipes = [kept_affine(band, *scheme) or Affine(band, *scheme) for band in bands]
@@ -171,10 +172,12 @@ def _stored(
         for number, section in enumerate(sections):
             yield section, [Section(recipe, number) for recipe in recipes]
     elif dtype in FLOATS:
-        yield member(name, dtype, width), [Floats(part, dtype) for part in parameter.parts]
+        floats = [Floats(part, dtype) for part in parameter.parts]
+        yield member(name, dtype, *parameter.shape[-1:]), floats  # A scalar has no width.
     else:  # MXFP4, whose codes MLX keeps in words
         kind = "U32" if name.endswith(".weight") else dtype
-        yield member(name, kind, width // NUMPY[kind].itemsize), [*map(Raw, parameter.parts)]
+        words = parameter.shape[-1] // NUMPY[kind].itemsize
+        yield member(name, kind, words), [*map(Raw, parameter.parts)]
 
 
 def _bands(matrix: Tensor) -> list[Tensor]:

@@ -21,7 +21,7 @@ def differences(c: Config) -> Iterator[str]:
     if not graph.any_head_size and c.n_head * c.head_dim != c.d_model:
         yield f"head_dim {c.head_dim} (it takes the width divided by the number of heads)"
     if c.biases and not graph.biases:
-        yield f"biases in {', '.join(c.biases)} (it has no place for them)"
+        yield "biases in its linear layers, as with attention_bias (it has no place for them)"
     if graph.head == "never" and not c.tied:
         yield "a head that differs from the embedding"
     if graph.windows == "periodic" and period(c.sliding_windows) is None:

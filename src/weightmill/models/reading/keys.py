@@ -15,9 +15,10 @@ TRANSFORMERS = (5, 27)
 _HARMLESS = re.compile(
     r"""
     # Notes of the programs that saved or load the checkpoint
-    _.* | model_type | architectures | auto_map | .*_version | (torch_)?dtype | name_or_path
-    | unsloth.* | transformers\.js_config | is_llama_config | torchscript | use_bfloat16
-    | tf_legacy_loss | custom_pipelines | model_name | sentence_transformers | language_model_only
+    _.* | model_type | architectures | auto_map | model_file | .*_version | (torch_)?dtype
+    | name_or_path | unsloth.* | transformers\.js_config | is_llama_config | torchscript
+    | use_bfloat16 | tf_legacy_loss | custom_pipelines | model_name | sentence_transformers
+    | language_model_only
     | (axolotl|trl|peft|swift|llama_?factory|mergekit|liger|use_liger|bitsandbytes|mlx)(_.*)?
     # Read with the weights or with the tokenizer
     | quantization_config | quantization | compression_config | transformers_weights
@@ -65,7 +66,7 @@ def unknown_keys(unread: Iterable[tuple[str, Any]], harmless: Collection[str]) -
 
 def other_reader(config: Mapping[str, Any]) -> str | None:
     """The code that may compute by keys which the transformers that we know would ignore."""
-    if config.get("auto_map"):
+    if config.get("auto_map") or config.get("model_file"):  # The second is mlx-lm's.
         return "the checkpoint's own code"
     version = re.match(r"(\d{1,4})\.(\d{1,4})", str(config.get("transformers_version")))
     if version and (int(version[1]), int(version[2])) > TRANSFORMERS:

@@ -90,7 +90,9 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
     is_t5 = declared.tokenizer_class == "T5Tokenizer"
     ends = options.get("add_eos_token", is_t5)
     # Models were trained with their BOS, which transformers 4 added unless told not to.
-    starts = not is_t5 if options.get("add_bos_token") is None else options["add_bos_token"]
+    starts = options.get("add_bos_token")
+    if starts is None:
+        starts = not is_t5 and (own_roles["bos"] >= 0 or "bos" in declared.roles)
     return Vocabulary(
         kind="unigram" if model.trainer_spec.model_type == _UNIGRAM else "piece_bpe",
         tokens=table.tokens,
