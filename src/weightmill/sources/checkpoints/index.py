@@ -1,6 +1,7 @@
 """The index of a sharded checkpoint, and holding the shards to it."""
 
 import reprlib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def read_index(path: Path) -> dict[str, str]:
                     f"{shard[:MAX_NAME_BYTES]!r}. An index may name only files in its own folder."
                 )
     problems.raise_if_any()
+    for name, shard in weight_map.items():  # JSON gives each entry a copy of its shard's name.
+        weight_map[name] = sys.intern(shard)
     return weight_map
 
 

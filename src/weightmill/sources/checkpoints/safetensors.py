@@ -4,6 +4,7 @@ The safetensors library does not reveal offsets, and needs the whole file on dis
 """
 
 import reprlib
+import sys
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,6 +60,7 @@ def _placed(
     spans = sorted(_span(name, entry, label) for name, entry in entries.items())
 
     tensors = {}
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # 200,000 tensors may share a dozen
     position, previous = 0, ""
     for begin, end, name, dtype, shape in spans:
         if data_start + end > file_size:
@@ -70,7 +72,8 @@ def _placed(
             raise WeightmillError(
                 f"{label} is damaged: the offsets of {name} overlap those of {previous}. {_REMEDY}"
             )
-        tensors[name] = Stored(name, dtype, shape, path, data_start + begin)
+        shape = shapes.setdefault(shape, shape)
+        tensors[name] = Stored(name, sys.intern(dtype), shape, path, data_start + begin)
         position, previous = end, name
     # A name that the header gives twice shows here too, as the bytes of its first tensor.
     unclaimed = file_size - data_start - sum(span[1] - span[0] for span in spans)
