@@ -15,7 +15,7 @@ from gguf_files import fields_of, tensors_of, write_gguf
 from mlx_folders import mlx_logits
 from models import END, TEXT, reference_logits
 from packed_models import compressed
-from planting import check, failed, judge, statuses
+from planting import check, failed, judge, rewrite_gguf, static_checks, statuses
 from support import build
 
 from weightmill.errors import WeightmillError, WrongTarget
@@ -269,6 +269,16 @@ def test_build_9222_is_no_judge_of_glm_5(made, tmp_path, monkeypatch):
     document = judge(tmp_path, "model.gguf", **settings)
     assert not failed(document)
     assert "newer llama.cpp" in check(document, "logits")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("name", "fails"), [("glm_moe_dsa", False), ("glm_moe_dsa with shared indexers", True)]
+)
+def test_a_file_may_leave_out_a_list_of_indexers_that_is_the_default(made, name, fails, tmp_path):
+    settings = {"source": made(name), "dtype": "f32"}
+    ours, unlisted = build(tmp_path, "model.gguf", **settings), tmp_path / "unlisted.gguf"
+    rewrite_gguf(ours, unlisted, **{"glm-dsa.attention.indexer.types": None})
+    assert static_checks(tmp_path, "model.gguf", unlisted, **settings)() == fails
 
 
 @pytest.mark.parametrize("name", ["kimi_k2", "kimi_k25", "mistral4"])

@@ -152,6 +152,11 @@ def _in_one_spelling(fields: Fields) -> Fields:
     slides, period = fields.get(pattern, ABSENT), _WINDOW_PERIODS.get(architecture)
     if period and is_list(slides) and same(np.arange(1, len(slides) + 1) % period > 0, slides):
         del spelled[pattern]
+    # Below this context, a file without the list has an indexer in every layer.
+    indexers, context = "glm-dsa.attention.indexer.types", fields.get("glm-dsa.context_length")
+    is_usual = is_list(fields.get(indexers)) and all(fields[indexers])
+    if is_usual and type(context) is int and context < 1 << 20:
+        del spelled[indexers]
     if architecture == "mistral3":  # Llama's graph, with a few more options
         match [fields.get(f"mistral3.rope.scaling.{n}") for n in ("yarn_log_multiplier", "factor")]:
             case [float(multiplier), float(factor)] if multiplier >= 0 and factor > 1:

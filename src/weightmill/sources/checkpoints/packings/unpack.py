@@ -39,7 +39,7 @@ def unpack(
     scheme = quantization(config)
     narrow = [name for name, tensor in tensors.items() if tensor.dtype in CODES]
     _refuse_method(scheme, tensors, narrow)
-    parts, problems, result = Parts(tensors, config, scheme, samples), Problems(), dict(tensors)
+    parts, problems = Parts(tensors, config, scheme, samples), Problems()
     weights = {}
     for name in [*narrow, *(name for name in tensors if name.endswith(".SCB"))]:
         if reader := _reader(name, tensors, scheme):
@@ -47,12 +47,12 @@ def unpack(
                 weight = reader(parts, name)
                 weights[weight.name] = weight
     problems.raise_if_any()
-    for name in parts.taken:
-        del result[name]
+    result = {name: tensor for name, tensor in tensors.items() if name not in parts.taken}
     if twice := sorted(weights.keys() & result.keys()):
         raise WeightmillError(f"{twice[0]} is there both packed and plain. Remove the stale one.")
     _refuse_unread(result, [name for name in narrow if name in result] if scheme else [])
-    return dict(sorted((result | weights).items())) if weights else result
+    result |= weights
+    return {name: result[name] for name in sorted(result)} if weights else result
 
 
 def is_spare_bias(name: str, saved: Mapping[str, Tensor]) -> bool:
