@@ -224,7 +224,7 @@ def test_quantised_weights(mill, altered, target, method, declared):
 def test_a_target_that_makes_no_sense(mill, kind, target, offered):
     message = mill.refusal(target, mill.source(kind), mtp_prefix=None)
     listed = message.rpartition("This source can give: ")[2].removesuffix(".").split(", ")
-    assert set(listed) == offered | {TOKENIZER, "bf16"}, message
+    assert set(listed) == offered | {TOKENIZER, "bf16", "vllm"}, message
 
 
 @for_targets()
