@@ -20,14 +20,15 @@ def layers():
 
 
 def layer_of(name, table):
-    """The last row that matches, so that a file can be named apart from its folder."""
+    """A file can be named apart from its folder, so the longest pattern that matches holds."""
 
     def matches(pattern):
         if pattern.endswith("/"):
             return name.startswith(pattern)
         return PurePosixPath(f"/{name}").match(f"/{pattern}")
 
-    return max(number for number, row in enumerate(table) if any(map(matches, row)))
+    found = [(len(each), n) for n, row in enumerate(table) for each in row if matches(each)]
+    return max(found)[1]
 
 
 def nodes(tree, with_types):

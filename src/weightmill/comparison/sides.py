@@ -19,6 +19,7 @@ from weightmill.formats.mlx.read import is_mlx, unpacked
 from weightmill.formats.mlx.write import carried_files
 from weightmill.formats.ncnn.tokenizer import embedding_rows
 from weightmill.models.heads.pooling import RANK
+from weightmill.models.reading.conventions import WHISPER
 from weightmill.models.reading.registry import family_of, read_decoder
 from weightmill.models.whisper import read_whisper
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
@@ -133,7 +134,7 @@ def _canonical(
         return {}, token_bytes(read_vocabulary(checkpoint, embedding_rows(checkpoint)))
     if kind == "experts":
         return _experts(checkpoint, _widened(sources)), ()
-    if checkpoint.config.get("model_type") == "whisper":
+    if checkpoint.config.get("model_type") == WHISPER:
         whisper = read_whisper(checkpoint, _widened(sources))
         return whisper.tensors, whisper.tokens
     if isinstance(other, Contents) and kind == "gguf":

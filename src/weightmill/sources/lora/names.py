@@ -7,12 +7,14 @@ the release of transformers, which renames some tensors as it loads a checkpoint
 import re
 from collections.abc import Iterable
 
+from weightmill.models.reading.conventions import BASE_MODELS
+
 EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "shared", "decoder.embed_tokens")
 ENCODER_EMBEDDINGS = ("embeddings.word_embeddings", "embeddings.tok_embeddings")
 
 _WRAPPERS = re.compile(
     r"^(0\.(?=(auto_)?model\.))?"  # the first module of a sentence-transformers model
-    r"(((auto_|language_|text_)?model|transformer|backbone|gpt_neox|(nomic_)?bert|roberta)\.)+"
+    rf"(((auto|language|text)_model|{'|'.join(BASE_MODELS)})\.)+"
 )
 _RENAMED = (
     (".block_sparse_moe.", ".mlp."),

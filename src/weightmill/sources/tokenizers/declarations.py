@@ -1,6 +1,5 @@
 """What the small files beside a tokenizer declare: special tokens, added tokens and templates."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from weightmill.errors import WeightmillError, warn
+from weightmill.models.reading.conventions import implied_tokenizer
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.files import read_json, reading
 from weightmill.text import decoded
@@ -32,19 +32,6 @@ CLASS_ROLES = {
     "RobertaTokenizer": _ROBERTA,
     "T5Tokenizer": {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
     "XLMRobertaTokenizer": _ROBERTA,
-}
-# The class that a model_type implies. The first pattern that matches holds.
-_FAMILY_CLASSES = {
-    "bert|nomic_bert": "BertTokenizer",
-    "gemma.*": "GemmaTokenizer",
-    "gpt2|phi|starcoder2": "GPT2Tokenizer",
-    "gpt_neox|olmoe": "GPTNeoXTokenizer",
-    "llama": "LlamaTokenizer",
-    "qwen(3_5|4).*": "Qwen3_5Tokenizer",
-    "qwen[23].*": "Qwen2Tokenizer",
-    "roberta": "RobertaTokenizer",
-    "t5": "T5Tokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
 }
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -126,7 +113,7 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
         }
         special_names = (*roles.values(), *_further_special(named))
         with_names = _named_tokens(named)
-        family_class = _class_of(str(checkpoint.config.get("model_type")))
+        family_class = implied_tokenizer(checkpoint.config)
         tokenizer_class = (options.get("tokenizer_class") or family_class).removesuffix("Fast")
         added = {
             int(number): added_token(entry)
@@ -166,11 +153,6 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
         chat_templates=dict(sorted((_template_files(checkpoint) or templates).items())),
         sampling=_sampling(generation),
     )
-
-
-def _class_of(family: str) -> str:
-    found = (name for pattern, name in _FAMILY_CLASSES.items() if re.fullmatch(pattern, family))
-    return next(found, "")
 
 
 def _sampling(generation: Mapping[str, Any]) -> dict[str, float]:

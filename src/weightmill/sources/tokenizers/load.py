@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.errors import WeightmillError, warn
+from weightmill.models.reading.conventions import implied_tokenizer
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.tokenizers.declarations import (
@@ -75,9 +76,10 @@ def read_sentencepiece(checkpoint: Checkpoint, rows: int) -> Vocabulary | None:
     declared = read_declarations(checkpoint)
     if _MISTRAL_PIECES.fullmatch(path.name):
         declared = _as_mistral(declared)
-    family = str(checkpoint.config.get("model_type"))
     with well_formed(path):
-        return from_sentencepiece(path, declared, _checked(rows), family)
+        return from_sentencepiece(
+            path, declared, _checked(rows), implied_tokenizer(checkpoint.config)
+        )
 
 
 def _read_definition(checkpoint: Checkpoint, rows: int) -> Vocabulary:

@@ -48,7 +48,7 @@ def piece_scores(path: Path) -> dict[str, float]:
     return {piece.piece: piece.score for piece in parse_model(read_limited(path), path).pieces}
 
 
-def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: str) -> Vocabulary:
+def from_sentencepiece(path: Path, declared: Declarations, rows: int, implied: str) -> Vocabulary:
     data = read_limited(path)
     model = parse_model(data, path)
     if model.trainer_spec.model_type not in (_UNIGRAM, _BPE):
@@ -86,7 +86,8 @@ def from_sentencepiece(path: Path, declared: Declarations, rows: int, family: st
         )
     prefix = model.normalizer_spec.add_dummy_prefix and options.get("add_prefix_space") is not False
     # Without the setting, transformers' Llama class is not "legacy", and its general class is.
-    legacy = family != "llama" if options.get("legacy") is None else bool(options["legacy"])
+    told = options.get("legacy")
+    legacy = implied != "LlamaTokenizer" if told is None else bool(told)
     is_t5 = declared.tokenizer_class == "T5Tokenizer"
     ends = options.get("add_eos_token", is_t5)
     # Models were trained with their BOS, which transformers 4 added unless told not to.
