@@ -100,7 +100,7 @@ def test_an_adapter_has_the_targets_of_its_base(tmp_path, show):
     tiny_adapter(LLAMA, tmp_path, target_modules=["v_proj"])
     found = show(tmp_path, "--json")
     assert (found["format"], found["metadata"]["r"]) == ("adapter", 4)
-    assert found["targets"] == show(LLAMA, "--json")["targets"]
+    assert set(found["targets"]) == {*show(LLAMA, "--json")["targets"], "adapter.gguf"}
     assert "llama-gqa" in found["base"]
 
 

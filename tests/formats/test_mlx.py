@@ -297,6 +297,15 @@ def test_a_damaged_source_is_refused_by_its_tensor(source_of, name, tmp_path):
         assert key in str(refusal.value)
 
 
+def test_a_ramp_that_mlx_lm_would_round_is_refused(source_of, tmp_path):
+    source = shutil.copytree(source_of("qwen3"), tmp_path / "source")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    with_config(source, rope_parameters={**yarn, "rope_theta": 1e4, "truncate": False})
+    with pytest.raises(WeightmillError, match=r"truncate=false.*accept=runtime_limits"):
+        build(tmp_path, "mlx", source=source)
+    assert build(tmp_path, "mlx", source=source, accept="runtime_limits").is_dir()
+
+
 def test_small_files_are_carried_and_code_is_not(source_of, tmp_path):
     source = shutil.copytree(source_of("llama"), tmp_path / "source")
     for name in ("modeling_own.py", "chat_template.jinja", "LICENSE"):

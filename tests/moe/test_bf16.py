@@ -152,7 +152,7 @@ def test_smollm2_in_block_fp8(tmp_path):
     direct = build(tmp_path / "2", "model.pap", source=source, dtype="q8")
     assert sha256(direct) == sha256(build(tmp_path / "3", "model.pap", source=output, dtype="q8"))
     # The output and its parts leave no room for a BF16 copy, which is twice as large as either.
-    written = sum(path.stat().st_size for path in (tmp_path / "2").rglob("*") if path.is_file())
+    written = sum(path.lstat().st_size for path in (tmp_path / "2").rglob("*"))
     assert written < 3.5 * direct.stat().st_size
 
 

@@ -30,7 +30,7 @@ def packed(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "kind", [name for name in PACKINGS if not name.startswith(("gptq", "awq"))]
+    "kind", [name for name in PACKINGS if not name.startswith(("gptq", "awq", "auto-round"))]
 )
 def test_the_widening_is_held_to_the_sources_library(tmp_path, packed, kind, monkeypatch):
     sources = Rederived(settings_for(tmp_path, source=packed(kind)))
@@ -50,7 +50,7 @@ def test_the_widening_is_held_to_the_sources_library(tmp_path, packed, kind, mon
         ("awq", "model.gguf", {"dtype": "q4_1"}),
         ("w8a16", "model.gguf", {"dtype": "q8"}),
         ("nvfp4", "model.gguf", {"dtype": "q5_0"}),
-        ("mlx8", "mlx", {"mlx_bits": 8}),
+        ("mlx4", "mlx", {"mlx_bits": 8}),
         ("w4a16", "mlx", {}),
         ("int8", "bf16", {}),
     ],

@@ -123,6 +123,7 @@ FAMILY = llama.BASE.but(
         eight_bits=r"router$",
         biases=(True,),
         has_windows=True,
+        is_published_untruncated=True,
         limits=lambda c: {**limits(c), "a window in every layer": all(c.sliding_windows or [0])},
         assumes={"rope_theta": 150000},
     ),

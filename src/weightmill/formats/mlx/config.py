@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightmill.errors import WrongTarget, warn
+from weightmill.losses import refuse
 from weightmill.models.parts.attention import ORIGINAL, mlx_scaling
 from weightmill.models.parts.experts import COUNTS
 from weightmill.models.reading.config import Config
@@ -120,10 +121,14 @@ def _fit_context(c: Config, port: Port, text: dict[str, Any], asked: int | None)
             f"{window} tokens. The output declares that context."
         )
     if rope.scaling == "yarn" and not rope.truncate:
-        warn(
+        drift = (
             f"mlx-lm's {c.family} ignores YaRN's truncate=false, so its logits drift from "
             "transformers' on long texts."
         )
+        if port.is_published_untruncated:
+            warn(drift)
+        else:
+            refuse("runtime_limits", drift)
     if context != c.max_seq_len:
         text[CONTEXT] = context
     if rope.scaling != "longrope":

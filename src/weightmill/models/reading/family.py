@@ -87,6 +87,8 @@ class Port:
     biases: tuple[bool, ...] = (False, True)  # whether attention may lack them, or have them
     any_head_size: bool = True
     has_windows: bool = False
+    # With YaRN's truncate=false, which mlx-lm ignores. Such a folder is right, and builds.
+    is_published_untruncated: bool = False
     limits: Callable[[Config], Limits] = _none
 
     # How it reads config.json, which gains the family's defaults and the usual resolved values.
