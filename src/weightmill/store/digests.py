@@ -1,5 +1,6 @@
 """BLAKE3 digests of source tensors, remembered for as long as their file does not change."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,14 @@ TASK_BYTES = 32 << 20
 def digest_of(*values: object) -> str:
     """A key for plain values."""
     return blake3(ascii(values).encode()).hexdigest()
+
+
+def digest_of_json(value: object) -> str:
+    """For a value that is too large to spell out at once."""
+    hasher = blake3()
+    for chunk in json.JSONEncoder().iterencode(value):
+        hasher.update(chunk.encode())
+    return hasher.hexdigest()
 
 
 def digest_of_file(path: str | Path) -> str:

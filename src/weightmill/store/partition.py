@@ -6,6 +6,7 @@ moves a boundary.
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -38,6 +39,7 @@ SMALL_MODEL_VALUES, LARGEST_PART_VALUES = 400_000_000, 1 << 29
 
 LAYER = re.compile(r"(?:^l|^(.*?)\.)(\d+)\.")
 Layer = tuple[str, int]
+Sections = tuple[Cached, ...]  # of one recipe
 OUTSIDE_LAYERS: Layer = ("", -1)
 # These encode runs of layers. Any other rule makes a whole batch in one job.
 CUT_RULES = ("serialize_weights", "export_tokenizer", "emit_graph")
@@ -58,21 +60,23 @@ class Node:
 
 
 class _Part:
-    """The distinct recipes of one part, as they are gathered."""
+    """The distinct recipes of one part, as they are gathered. A layout may have 200,000."""
 
     def __init__(self, number: int, label: str, rule: str) -> None:
         self.number, self.label, self.rule = number, label, rule
-        self.recipes: list[Spelled] = []
+        self.kinds: set[type] = set()
         self.sections: list[Cached] = []
-        self.placed: dict[tuple[str, tuple[Span, ...]], list[Cached]] = {}
+        self.placed: dict[tuple[str, tuple[Span, ...]], Sections] = {}  # by text and spans
+        self.names: list[tuple[str, ...]] = []  # in the same order
 
-    def place(self, producer: Producer, spelled: Spelled) -> list[Cached]:
-        content = (spelled.text, tuple(spelled.spans))
+    def place(self, producer: Producer, spelled: Spelled) -> Sections:
+        content = (sys.intern(spelled.text), tuple(spelled.spans))  # Experts share a few texts.
         if content not in self.placed:
             sizes = enumerate(producer.sizes, len(self.sections))
-            self.placed[content] = [Cached(self.number, *size) for size in sizes]
+            self.placed[content] = tuple(Cached(self.number, *size) for size in sizes)
             self.sections += self.placed[content]
-            self.recipes.append(spelled)
+            self.names.append(tuple(spelled.names))
+            self.kinds |= spelled.kinds
         return self.placed[content]
 
 
@@ -93,13 +97,13 @@ class Graph:
         is_cut = not rule or rule in CUT_RULES
         labels = _labels_of_layers(pieces) if is_cut else {}
         parts: dict[str, _Part] = {}
-        placed: dict[Recipe | Export, list[Cached]] = {}
+        placed: dict[Recipe | Export, Sections] = {}
 
-        def place(piece: Recipe | Export) -> list[Cached]:
+        def place(piece: Recipe | Export) -> Sections:
             if piece not in placed:
                 producer = Literal(piece.data) if isinstance(piece, Export) else piece
                 spelled, by = self._spell(producer), rule if is_cut else ""
-                if shards := sorted({t.path for t in spelled.tensors if self.is_streamed(t.path)}):
+                if shards := sorted({s.path for s in spelled.spans if self.is_streamed(s.path)}):
                     label = ", ".join(map(os.path.basename, shards))
                 elif not is_cut:
                     label = batch.label
@@ -113,8 +117,8 @@ class Graph:
             return placed[piece]
 
         files = {name: self._segments(file, place) for name, file in batch.files.items()}
-        for part in parts.values():
-            self._finish(part)
+        placed.clear()
+        needs = tuple(self._finish(parts.pop(label)) for label in list(parts))
         segments = [segment for file in files.values() for segment in file]
         reads = [each for each in segments if not isinstance(each, bytes)]
         number = self._added[batch] = next(self._numbers)
@@ -125,7 +129,7 @@ class Graph:
             batch.label,
             digest_of([(name, outline(file)) for name, file in files.items()]),
             tuple(each if isinstance(each, Span) else each.part for each in reads),
-            tuple(part.number for part in parts.values()),
+            needs,
             sum(map(length, segments)),
         )
         return number
@@ -172,12 +176,12 @@ class Graph:
 
     def _spell(self, value: object) -> Spelled:
         spelled = spell(value)
-        for tensor in spelled.tensors:
-            self.names.setdefault(span_of(tensor), tensor.name)
+        for span, tensor in zip(spelled.spans, spelled.tensors, strict=True):
+            self.names.setdefault(span, tensor.name)
         return spelled
 
     def _segments(
-        self, pieces: Iterable[Piece], place: Callable[[Recipe | Export], list[Cached]]
+        self, pieces: Iterable[Piece], place: Callable[[Recipe | Export], Sections]
     ) -> list[Segment]:
         segments: list[Segment] = []
         for piece in pieces:
@@ -194,19 +198,20 @@ class Graph:
                 segments.append(span_of(piece))
         return segments
 
-    def _finish(self, part: _Part) -> None:
-        names = code_of({kind for each in part.recipes for kind in each.kinds})
-        recipes = [[each.text, each.names, each.spans] for each in part.recipes]
+    def _finish(self, part: _Part) -> int:
+        names, named = code_of(part.kinds), zip(part.placed, part.names, strict=True)
+        recipes = [[text, own, spans] for (text, spans), own in named]
         self.save(part.number, {"recipes": recipes, "code": [names, code_digest(names)]})
         self.nodes[part.number] = Node(
             "part",
             part.rule,
             part.label,
-            digest_of(code_digest(names), [each.text for each in part.recipes]),
+            digest_of(code_digest(names), [text for text, _ in part.placed]),
             tuple(span for _, spans in part.placed for span in spans),
             (),
             sum(section.nbytes for section in part.sections),
         )
+        return part.number
 
 
 def _layer(recipe: Recipe) -> Layer:

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from weightmill.layout import Batch
@@ -28,7 +28,7 @@ class Spelled:
     steps: list[Batch | Measurement] = field(default_factory=list)  # among its fields
     kinds: set[type] = field(default_factory=set)
 
-    @property
+    @cached_property
     def spans(self) -> list[Span]:
         return list(map(span_of, self.tensors))
 

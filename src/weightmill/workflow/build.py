@@ -13,7 +13,7 @@ from typing import Any
 
 from weightmill.errors import WeightmillError
 from weightmill.settings import Settings
-from weightmill.store.atomic import write_bytes
+from weightmill.store.atomic import replacing
 from weightmill.store.cache import Cache
 from weightmill.store.digests import digest_of
 from weightmill.targets import TARGETS, Target
@@ -86,7 +86,9 @@ class Build:
 
     def save(self, name: str | int, value: object) -> None:
         self.state.mkdir(parents=True, exist_ok=True)
-        write_bytes(self.state / f"{name}.json", json.dumps(value).encode())
+        # In a stream, since a list of the source's tensors may take tens of megabytes.
+        with replacing(self.state / f"{name}.json") as temporary, temporary.open("w") as file:
+            json.dump(value, file)
 
     def load(self, name: str | int) -> Any:
         try:

@@ -18,7 +18,7 @@ from weightmill.layout import Batch, Folder
 from weightmill.measuring import Measurement, Planner, Unmeasured, planning
 from weightmill.sources.hub.listing import listed_hashes
 from weightmill.store.blobs import find_blob
-from weightmill.store.digests import digest_of
+from weightmill.store.digests import digest_of, digest_of_json
 from weightmill.store.partition import CUT_RULES, Graph
 from weightmill.store.segments import Span, pack_segment
 from weightmill.store.signatures import Signature
@@ -125,7 +125,7 @@ class Draft:
         code = build.request.code if ending.get("documents") else __version__
         programs = set() if build.request.uses_conda else self.planner.programs
         return Manifest(
-            digest_of(keys, ending, settings, code),
+            digest_of(keys, digest_of_json(ending), settings, code),
             settings_of(build),
             build.request.code,
             {name: program_state(name) for name in sorted(programs)},

@@ -1,6 +1,7 @@
 """The encoding of each tensor of a GGUF file, and the recipes that give its bytes."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from weightmill.errors import WeightmillError, warn
 from weightmill.formats.gguf.architectures import is_quantisable
@@ -19,6 +20,7 @@ from weightmill.tensors.recipes.views import slice_rows
 
 # A recipe runs on one core, so a larger tensor is cut into several.
 MOST_VALUES = 1 << 23
+_MANY_PARTS = 128
 _ROWS_TOGETHER = 128  # the height of an FP8 block, and a multiple of any head's
 
 
@@ -77,14 +79,16 @@ def uses_importance(encoding: str) -> bool:
 def recipes(tensor: Placed, encoding: str, importance: Tensor | None = None) -> Iterator[Piece]:
     """`importance` has a row for each matrix of a stack."""
     height = tensor.shape[-2] if importance is not None else 0
-    first = 0
+    # A stack of experts is work for every core as it is, and each cut costs the plan memory.
+    most = MOST_VALUES * (4 if len(tensor.parts) >= _MANY_PARTS else 1)
+    spans, first = partial(_spans, most=most), 0
     for part in tensor.parts:
         if isinstance(part, Decoded) and part.encoding == encoding == "q8_0":
-            yield from (KeptBlocks(_rows(part.blocks, *span)) for span in _spans(part))
+            yield from (KeptBlocks(_rows(part.blocks, *span)) for span in spans(part))
         elif tensor.packed and encoding not in FLOATS:
-            yield from (Raw(_rows(part, *span)) for span in _spans(part))
+            yield from (Raw(_rows(part, *span)) for span in spans(part))
         else:
-            for start, stop in _spans(part, first, height):
+            for start, stop in spans(part, first, height):
                 row = None
                 if importance is not None:
                     matrix = (first + start) // height % importance.rows
@@ -116,9 +120,11 @@ def _kinds(model: GgufModel) -> str:
     return ", ".join(sorted({name.split(".")[-2:][0]: name for name in names}.values())[:24])
 
 
-def _spans(part: Tensor, first: int = 0, height: int = 0) -> Iterator[tuple[int, int]]:
+def _spans(
+    part: Tensor, first: int = 0, height: int = 0, *, most: int
+) -> Iterator[tuple[int, int]]:
     """Runs of the part's rows. With a `height`, none crosses from one matrix into the next."""
-    most = max(1, MOST_VALUES // max(1, part.cols))
+    most = max(1, most // max(1, part.cols))
     if most > _ROWS_TOGETHER:
         most -= most % _ROWS_TOGETHER
     start = 0

@@ -22,7 +22,7 @@ class Repacked(Tensor):
     scales: Tensor
 
     def read(self, rows: range, cols: range) -> Array:
-        scales = self.scales.read(rows, range(self.scales.cols)).reshape(-1)
+        scales = self.scales.read(rows, range(self.scales.cols)).view(np.uint8).reshape(-1)
         if (scales == NAN_SCALE).any():
             raise WeightmillError(
                 f"{self.scales.name} holds NaN. The checkpoint is damaged: use another copy."

@@ -50,7 +50,7 @@ def ggml_blocks(weight: Tensor) -> Tensor | None:
     if not (isinstance(weight, Coded) and weight.packing == "MXFP4"):
         return None
     codes = weight.codes
-    return repack(codes.words, retyped(weight.scales, "U8")) if type(codes) is Unpacked else None
+    return repack(codes.words, weight.scales) if type(codes) is Unpacked else None
 
 
 def has_blocks(tensors: Mapping[str, Tensor]) -> bool:
