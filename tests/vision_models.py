@@ -36,6 +36,11 @@ SOUND = {
 }
 UNIFIED = {"patch_size": 4, "mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 12}
 # By name, which starts with the model_type: vision_config, more of text_config, and the rest.
+STREAMS = {
+    **{"shared_expert_intermediate_size": 32, "hc_lowrank": 8, "output_gate_type": "sigmoid"},
+    **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32},
+    **{"indexer_budget": 512, "indexer_compress_ratio": 4},
+}
 MODELS = {
     "gemma3": (SIGLIP, {}, {"mm_tokens_per_image": 16}),
     "smolvlm": (SIGLIP, {}, {"scale_factor": 4}),
@@ -50,6 +55,7 @@ MODELS = {
     "qwen3_vl_moe": (DEEP, EXPERTS, {}),
     "qwen3_5": (QWEN3, HYBRID, {}),
     "qwen3_5_moe": (QWEN3, {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 32}, {}),
+    "qwen4_exp": (QWEN3, {**HYBRID, **EXPERTS, **STREAMS}, {}),
     "mistral3": ({**SIGLIP, "image_size": 64, "hidden_act": "silu"}, {}, {}),
     "mistral3 biased": (
         {**SIGLIP, "image_size": 128},

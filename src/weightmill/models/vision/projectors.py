@@ -15,5 +15,6 @@ PROJECTORS = {
     "qwen3_5_moe": replace(qwen.QWEN3_5, width=2048),
     "qwen3_vl": qwen.QWEN3,
     "qwen3_vl_moe": replace(qwen.QWEN3, width=2048),
+    "qwen4_exp": replace(qwen.QWEN3_5, title="Qwen4-Exp", width=2048),
     "smolvlm": siglip.SMOLVLM,
 }
