@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from weightmill.dtypes import FLOATS
 from weightmill.errors import WeightmillError, WrongTarget
-from weightmill.models.reading.linears import linear_layers
+from weightmill.models.reading.linears import Linears, linear_layers
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
 from weightmill.sources.checkpoints.mtp import mtp_prefixes
 from weightmill.tensors.kernels.compressed import Scheme
@@ -73,11 +73,11 @@ class Modules:
 
 def modules_of(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], scheme: Scheme) -> Modules:
     _refuse_transposed(tensors)
-    mtp, kept = mtp_prefixes(checkpoint.config, tensors), _kept_by_table(checkpoint, tensors)
+    mtp, table = mtp_prefixes(checkpoint.config, tensors), _by_table(checkpoint, tensors)
     own = {
         name: tensor
         for name, tensor in tensors.items()
-        if not (name in kept or name.startswith(mtp) or _TOWER.search(name))
+        if not (name in table.kept or name.startswith(mtp) or _TOWER.search(name))
     }
     stacks = {name: _stack(name, own) for name in own if _is_stack(name, tensors)}
     experts = {
@@ -93,19 +93,21 @@ def modules_of(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], scheme: Sc
         stacks, experts = {}, {}
     written = {name: tensor for name, tensor in tensors.items() if name not in stacks} | experts
     joined = {module: group for module, group in groups.items() if module not in uneven}
-    ignore = sorted(set(_ignored(written, joined, mtp)))
-    return Modules(written, joined, stacks, sorted(uneven), ignore)
+    ignore = set(_ignored(written, joined, mtp))
+    ignore.update(_ignored(map(table.renamed, written), set(map(table.renamed, joined)), mtp))
+    return Modules(written, joined, stacks, sorted(uneven), sorted(ignore))
 
 
 def is_routed(module: str) -> bool:
     return _EXPERT.fullmatch(module) is not None
 
 
-def _kept_by_table(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Collection[str]:
+def _by_table(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Linears:
     # What a table says against a config concerns the runtimes that do not read that config.
     with suppress(WeightmillError), redirect_stderr(io.StringIO()):
-        return linears.kept if (linears := linear_layers(checkpoint, tensors)) else ()
-    return ()
+        if linears := linear_layers(checkpoint, tensors):
+            return linears
+    return Linears(frozenset(), str)
 
 
 def _refuse_transposed(tensors: Mapping[str, Tensor]) -> None:

@@ -1,5 +1,6 @@
 """A model's linear layers, for a format that keeps the checkpoint's own names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from weightmill.errors import WrongTarget
@@ -18,6 +19,7 @@ class Linears:
     """By the names in the checkpoint."""
 
     kept: frozenset[str]  # all but the layers' plain matrices: ends, routers, towers, MTP and more
+    renamed: Callable[[str], str]  # to the name that transformers gives it on loading
 
 
 def linear_layers(checkpoint: Checkpoint, tensors: Tensors) -> Linears | None:
@@ -34,7 +36,7 @@ def linear_layers(checkpoint: Checkpoint, tensors: Tensors) -> Linears | None:
             name = gguf_name(row, graph.name if graph else "", c.table.prefix)
             if name.removeprefix(row.block) not in _NARROW:
                 plain.update(part.name for part in found.parts)
-    return Linears(frozenset(tensors.keys() - plain))
+    return Linears(frozenset(tensors.keys() - plain), c.saved.renamed)
 
 
 def _is_plain(row: Weight) -> bool:

@@ -45,8 +45,8 @@ class Weights:
             map(re.escape, sorted((*prefixes, family.prefix, "model."), key=len, reverse=True))
         )
         prefix = re.compile(f"^{re.escape(_holder(family, tensors, prefixes))}(?:{starts})?")
-        renamed = renaming({**OLD_NORMS, **family.renames})
-        self._saved_as = {renamed(prefix.sub("", name)): name for name in sorted(tensors)}
+        self.renamed = renaming({**OLD_NORMS, **family.renames})
+        self._saved_as = {self.renamed(prefix.sub("", name)): name for name in sorted(tensors)}
         self.stand_ins: dict[str, Tensor] = {}  # for those missing, by their first spelling
         self.most_missing: float = MOST_MISSING
         self._used: set[str] = set()
