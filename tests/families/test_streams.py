@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -13,17 +15,20 @@ import transformers
 from checkpoint_forms import edit_json, opened, weights_of, with_weights, without_weights
 from family_rows import PROMPT, use_judge
 from family_rows.streams import ROWS
-from gguf_files import fields_of, tensors_of, write_gguf
+from gguf_files import fields_of, tensors_of, write_gguf, write_pieces
 from mock_hub import serving
-from planting import statuses, verified
-from support import build
+from planting import checked, rewrite_gguf, statuses, verified
+from support import build, settings_for
 
 from weightmill.errors import WeightmillError, WrongTarget
 from weightmill.formats.gguf.mapping import draft_of
+from weightmill.formats.gguf.write import layout, source_model
+from weightmill.formats.inputs import Sources
 from weightmill.models.gguf.limits import differences
 from weightmill.models.reading.registry import read_config
 from weightmill.runtime import llama_cpp
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
+from weightmill.verification.gguf.tensors import PAIRS
 
 QWEN, DEEPSEEK, GLM = "qwen4_exp_text", "deepseek_v4", "glm5_next"
 TABLE = "model.layers.2.ple.ple_embedding"
@@ -279,3 +284,46 @@ def test_an_mtp_layer_is_carried_and_changes_no_logit(
     use_judge(monkeypatch, "current")
     files = (path, plain.with_name("model.gguf"))
     np.testing.assert_array_equal(*(llama_cpp.evaluate(each, PROMPT)[1] for each in files))
+
+
+def test_a_file_with_pairs_of_matrices_as_one_is_verified(source_of, tmp_path, monkeypatch):
+    """As llama.cpp's converter writes them."""
+    use_judge(monkeypatch, "current")
+    source = source_of(QWEN)
+    model = source_model(Sources(settings := settings_for(tmp_path, source=source)), settings)
+    tensors = {tensor.name: tensor for tensor in model.tensors}
+    for block, (joined, halves) in itertools.product(("blk.0.", "blk.2."), PAIRS.items()):
+        first, second = (tensors.pop(f"{block}{half}.weight") for half in halves)
+        name, shape = f"{block}{joined}.weight", (first.shape[0] + second.shape[0], first.shape[1])
+        tensors[name] = replace(first, name=name, shape=shape, parts=first.parts + second.parts)
+
+    def written():
+        pieces = layout(replace(model, tensors=list(tensors.values())), "f32")
+        return write_pieces(tmp_path / "joined.gguf", pieces)
+
+    def faults():
+        return checked(tmp_path, "model.gguf", "tensors", written(), source=source).reason
+
+    files = (written(), source.with_name("model.gguf"))
+    np.testing.assert_allclose(*(llama_cpp.evaluate(each, PROMPT)[1] for each in files), atol=1e-4)
+    assert not faults()
+    pair = tensors["blk.0.ssm_beta_alpha.weight"]
+    tensors[pair.name] = replace(pair, parts=pair.parts[::-1])
+    assert pair.name in faults()
+
+
+def test_vllms_ignored_modules_have_transformers_names_too(source_of, tmp_path):
+    document = verified(tmp_path, "vllm", source=source_of(DEEPSEEK))
+    assert set(statuses(document).values()) == {"passed"}, document
+
+
+def test_ties_in_an_indexers_scores_fail_no_right_file(tmp_path, monkeypatch):
+    use_judge(monkeypatch, "current")
+    row = ROWS[DEEPSEEK]
+    row = replace(row, config=row.config | {"index_n_heads": 2, "index_topk": 4})
+    source = row.make(row, tmp_path / "source")
+    right = write_gguf(source)
+    assert checked(tmp_path, "model.gguf", "logits", right, source=source).status == "passed"
+    changes = {"deepseek4.attention.sliding_window": 4}
+    wrong = rewrite_gguf(right, tmp_path / "wrong.gguf", **changes)
+    assert checked(tmp_path, "model.gguf", "logits", wrong, source=source).status == "failed"

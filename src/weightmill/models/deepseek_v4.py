@@ -181,6 +181,7 @@ def tensors(c: Config) -> Rows:
 def fields(c: Config) -> Values:
     return {
         **gguf.header(c),
+        "feed_forward_length": None,
         "embedding_length_out": c.streams * c.d_model,
         **gguf.rotary(c),
         "rope.freq_base": c.plain_rope.theta,
@@ -196,7 +197,7 @@ def fields(c: Config) -> Values:
         **gguf.routing(c),
         "expert_gating_func": SQRT_SOFTPLUS,
         "hash_layer_count": sum(c.hashed),
-        "swiglu_clamp_exp": [c.clamp] * c.n_layer,
+        **{f"swiglu_clamp_{kind}": [c.clamp] * c.n_layer for kind in ("exp", "shexp")},
     }
 
 

@@ -95,6 +95,7 @@ def layer(c: Config, number: int) -> Rows:
 
 
 def fields(c: Config) -> Values:
+    clamps = [c.clamp] * (c.n_layer + c.mtp_layers)
     return {
         **gguf.header(c),
         "attention.head_count_kv": [*map(int, c.attends), *[1] * c.mtp_layers],
@@ -115,7 +116,7 @@ def fields(c: Config) -> Values:
         "kda.gate_lower_bound": c.least_decay,
         **streams.fields(c),
         **gguf.routing(c),
-        "swiglu_clamp_exp": [c.clamp] * (c.n_layer + c.mtp_layers),
+        **{f"swiglu_clamp_{kind}": clamps for kind in ("exp", "shexp")},
     }
 
 

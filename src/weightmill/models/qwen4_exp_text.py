@@ -87,6 +87,7 @@ def fields(c: Config) -> Values:
     attends = (*c.attends, *[True] * c.mtp_layers)
     return {
         **qwen3_5_text.fields(c),
+        "feed_forward_length": None,
         "attention.recurrent_layers": None if c.interval else [not each for each in attends],
         "hyper_connection.count": c.streams,
         "hyper_connection.low_rank": c.hc_lowrank,

@@ -45,6 +45,7 @@ _OWN_DEFAULTS: Fields = {
     # Granite's graphs take this one as the switch of their rotary positions.
     **{f"granite{kind}.rope.scaling.finetuned": True for kind in ("", "moe", "hybrid")},
     **{"deepseek2.expert_gating_func": 1, "glm4moe.expert_gating_func": 2},
+    "glm5-next.expert_gating_func": 2,
     **{"deepseek2.attention.q_lora_rank": 0, "gemma3.rope.freq_base_swa": 10_000.0},
 }
 _SAME_AS = {

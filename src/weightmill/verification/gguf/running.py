@@ -28,7 +28,7 @@ from weightmill.verification.behaviour import (
 from weightmill.verification.checks import Finding, NotRun
 from weightmill.verification.gguf.unquantised import fields_in, unquantised
 from weightmill.verification.logits import UNLIMITED, WIDER, Limits, check_logits, limits_for
-from weightmill.verification.prompts import DOCUMENTS, QUERY
+from weightmill.verification.prompts import DOCUMENTS, MOST_TOKENS, QUERY
 from weightmill.verification.reference import (
     attempting,
     require_memory,
@@ -44,7 +44,12 @@ SOURCE_GGUF = "llama.cpp on the source GGUF"
 POOLINGS = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
 MOST_GENERATED = 16
 ROUNDED_RAMP = (
-    "this llama.cpp rounds the ends of YaRN's ramp, though the file and the source say not to, so "
+    "this llama.cpp rounds the ends of YaRN's ramp, though the file and the source say not to"
+)
+TIED_SCORES = (
+    "the indexer chooses among a prompt's tokens, and the runtimes break ties in its scores apart"
+)
+WIDENED = (
     f"the logits are held to the wider limits of {WIDER.typical_error} spreads and {WIDER.kl} nats"
 )
 Result = TypeVar("Result")
@@ -103,8 +108,9 @@ def _logits(trial: Trial) -> Finding:
     if trial.source_file is None:
         check = partial(check_behaviour, trial.sources, trial.subject)
         finding = check(trial.limits, RUNTIME, evaluate)
-        if finding.faults and _field(trial.fields, "{arch}.rope.scaling.yarn_truncate") is False:
-            return replace(check(max(trial.limits, WIDER), RUNTIME, evaluate), notes=[ROUNDED_RAMP])
+        if finding.faults and (cause := _known_difference(trial.fields)):
+            wider = check(max(trial.limits, WIDER), RUNTIME, evaluate)
+            return replace(wider, notes=[f"{cause}, so {WIDENED}"])
         return finding
     prompts = fitted(trial.subject, LENGTH_STEP)
     with attempting("llama.cpp cannot run the source"):
@@ -122,6 +128,14 @@ def _ramp_flags(fields: Mapping[str, Any]) -> list[str]:
         if beta := _field(fields, "{arch}.rope.scaling.yarn_beta_" + end):
             flags += [f"--yarn-beta-{end}", str(beta)]
     return flags
+
+
+def _known_difference(fields: Mapping[str, Any]) -> str | None:
+    """Why llama.cpp may compute a right file a little otherwise than transformers the source."""
+    if _field(fields, "{arch}.rope.scaling.yarn_truncate") is False:
+        return ROUNDED_RAMP
+    chosen = _field(fields, "{arch}.attention.indexer.top_k") or MOST_TOKENS
+    return TIED_SCORES if chosen < MOST_TOKENS else None
 
 
 def _embeddings(trial: Trial) -> Finding:

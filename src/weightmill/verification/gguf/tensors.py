@@ -23,6 +23,13 @@ from weightmill.verification.tensors import check_tensors
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 # What two programs' float32 arithmetic may differ by, in such a step as an exponential.
 COMPUTED = 2.0**-20
+# Matrices with one input, which a current llama.cpp takes apart or one below the other.
+PAIRS = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +83,7 @@ def check_placed(
 
     A part that is computed from the source's values, and not only moved, may be off by `computed`.
     """
-    wanted, held = {tensor.name: tensor for tensor in model.tensors}, dict(weights)
+    wanted, held = _joined_as_in(weights, model), dict(weights)
     # llama.cpp takes the embedding for a head that is absent, so a tied one may be there or not.
     if HEAD in held and EMBEDDING in wanted:
         wanted.setdefault(HEAD, wanted[EMBEDDING])
@@ -105,6 +112,19 @@ def check_placed(
 
     finding = check_tensors(expected, actual | held, exact, allowance)
     return Finding([*faults, *finding.faults], finding.figures, finding.notes)
+
+
+def _joined_as_in(weights: Mapping[str, Weight], model: GgufModel) -> dict[str, Placed]:
+    """The model's tensors, with each pair as one where the file has it so."""
+    wanted = {tensor.name: tensor for tensor in model.tensors}
+    for name in [name for name in weights if name not in wanted]:
+        block, _, stem = name.removesuffix(".weight").rpartition(".")
+        halves = [f"{block}.{half}.weight" for half in PAIRS.get(stem, ())]
+        if halves and wanted.keys() >= set(halves):
+            first, second = map(wanted.pop, halves)
+            shape = (first.shape[0] + second.shape[0], *first.shape[1:])
+            wanted[name] = Placed(name, shape, first.parts + second.parts)
+    return wanted
 
 
 def _matrices(placed: Placed, held: Tensor) -> Iterator[Tensor]:
