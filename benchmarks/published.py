@@ -51,7 +51,7 @@ def _converter_rows(bench: Bench, model: str, names: list[str], faster_by: float
     ]
 
 
-def _edit(source: Path, place: int) -> None:
+def flip_a_bit(source: Path, place: int) -> None:
     """Flip the lowest bit of one weight. A new place each time is never in the cache."""
     path = source / "model.safetensors"
     offset = read_header(path)[EDITED_TENSOR].offset + 2 * place
@@ -73,7 +73,7 @@ def granite(bench: Bench) -> list[Row]:
             command = workflow(source, target, dtype="q8")
             if repeat == 0:
                 bench.idle(name, command)
-            _edit(source, 2 * repeat + (name == gguf))
+            flip_a_bit(source, 2 * repeat + (name == gguf))
             bench.run(f"{name}, one tensor edited", command, r"\b[1-9]\d* of \d+ parts reused")
             bench.floor(f"{name}, floor", source, size)
         bench.build(f"{gguf}, keep_parts=false", source, "model.gguf", dtype="q8", keep_parts=False)
@@ -100,7 +100,7 @@ def edit(bench: Bench) -> list[Row]:
     for repeat in range(bench.repeats):
         for name, command in commands.items():
             bench.fresh(name, source, command, " 0 of ")
-            _edit(source, repeat)
+            flip_a_bit(source, repeat)
             bench.run(f"{name}, edited", command, r"\b[1-9]\d* of \d+ parts reused")
     shutil.rmtree(source)
     return [
@@ -155,7 +155,7 @@ def families(bench: Bench) -> list[Row]:
         source, model = download(repo, commit), repo.partition("/")[2]
         names.append(name := f"{model} to q8 GGUF")
         # Starting is most of so short a build, so this times the command that users type.
-        command = command_line(source, "model.gguf", dtype="q8")
+        command = command_line(source, "model.gguf", dtype="q8", accept="token_types")
         for _ in range(bench.repeats):
             bench.fresh(name, source, command, " 0 of ")
             try:

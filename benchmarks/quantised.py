@@ -9,7 +9,7 @@ from gguf import GGUFReader, GGUFWriter
 
 from benchmarks.bench import Bench, script, workflow
 from benchmarks.floor import read_all
-from benchmarks.published import CONVERTER, GRANITE, download, edit
+from benchmarks.published import CONVERTER, GRANITE, download, flip_a_bit
 from benchmarks.rows import Row, disk_rows, memory_row
 
 QUANTIZE = "llama-quantize"
@@ -64,7 +64,7 @@ def quants(bench: Bench) -> list[Row]:
         if repeat < bench.slow_repeats:
             _peers(bench, source, matrix, bench.llama_cpp / "convert_hf_to_gguf.py")
         size = bench.build(PLAIN, source, "model.gguf", dtype="q4_k_m")
-        edit(source, repeat)
+        flip_a_bit(source, repeat)
         read_all(source)
         one_part = (
             r"(?s)\A(?:(?!rule serialize_weights).)*rule serialize_weights(?!.*rule serialize_w)"
@@ -73,9 +73,7 @@ def quants(bench: Bench) -> list[Row]:
         bench.build(lean, source, "model.gguf", dtype="q4_k_m", keep_parts=False)
         bench.build(MEASURED, source, "model.gguf", dtype="q4_k_m", imatrix=matrix)
         bench.build(IQ4, source, "model.gguf", dtype="iq4_xs")
-        # Without llama.cpp on PATH, no quality is measured.
-        command = ["env", f"PATH={os.defpath}", *workflow(source, "release")]
-        bench.fresh(RELEASE, source, command, "not measured")
+        bench.build(RELEASE, source, "release", evaluation="none")
     shutil.rmtree(source)
 
     def beside(name: str, faster_by: float, *types: str) -> Row:

@@ -71,7 +71,7 @@ def _fitted(path: Path, tensors: Sequence[dict[str, Any]]) -> dict[str, Any]:
     fields = read_header(path).fields
     names, values = fields.get(TENSORS), fields.get(COSTS)
     is_sound = isinstance(values, np.ndarray) and np.isfinite(values).all()
-    if not (is_sound and isinstance(names, list) and len(names) == np.size(values)):
+    if not (is_sound and isinstance(names, list) and len(names) == np.asarray(values).size):
         raise damaged(path, f"{COSTS} does not fit {TENSORS}")
     costs = dict(zip(names, np.asarray(values, float).tolist(), strict=True))
     rows = [row | {"cost": costs[row["name"]]} if row["name"] in costs else row for row in tensors]
