@@ -21,8 +21,9 @@ from planting import checked, rewrite_gguf, statuses, verified
 from support import build, settings_for
 
 from weightmill.errors import WeightmillError, WrongTarget
+from weightmill.formats.gguf.fitted import check_size
 from weightmill.formats.gguf.mapping import draft_of
-from weightmill.formats.gguf.write import layout, source_model
+from weightmill.formats.gguf.write import layout, plain_mix, source_model
 from weightmill.formats.inputs import Sources
 from weightmill.models.gguf.limits import differences
 from weightmill.models.reading.registry import read_config
@@ -210,6 +211,15 @@ def test_a_token_sent_to_an_expert_that_is_not_there_is_refused(source_of, tmp_p
     state["model.layers.0.ffn.gate.tid2eid"][-1, -1] = 4
     with pytest.raises(WeightmillError, match="tid2eid holds a number outside 0 to 3"):
         write_gguf(with_weights(source_of(DEEPSEEK), tmp_path / "source", state))
+
+
+def test_a_size_to_fit_allows_for_the_table_of_experts(source_of, tmp_path):
+    given = {"source": source_of(DEEPSEEK), "dtype": "fit-q4_k_m", "tensor_types": "exps=f32"}
+    settings = settings_for(tmp_path, **given)
+    model = source_model(Sources(settings), settings)
+    named = write_pieces(tmp_path / "named.gguf", layout(model, "q4_k_m"))
+    with pytest.raises(WeightmillError, match=f"allows {named.stat().st_size:,} bytes"):
+        check_size(settings, model, plain_mix(model))
 
 
 def test_the_shards_of_an_fp8_table_share_one_scale(source_of, tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from weightmill.formats.gguf.encodings import (
     recipes,
 )
 from weightmill.formats.gguf.file import Encoded, GgufFile, file_layout
+from weightmill.formats.gguf.header import TensorInfo
 from weightmill.formats.gguf.mixes import file_type
 from weightmill.formats.gguf.model import GgufModel, Placed
 from weightmill.formats.inputs import Sources
@@ -186,8 +187,7 @@ def _count(model: GgufModel) -> int:
 
 
 def _padded(tensor: Placed, encoding: str, file: GgufFile) -> int:
-    block = ENCODINGS[encoding]
-    size = math.prod(tensor.shape) // block.values * block.nbytes
+    size = TensorInfo(tensor.name, encoding, tensor.shape, 0).nbytes
     return size + -size % file.alignment
 
 
