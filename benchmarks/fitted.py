@@ -23,6 +23,7 @@ from matplotlib.figure import Figure
 STOPWATCH = Path(__file__).with_name("stopwatch.py")
 DOCS = Path(__file__).parent.parent / "docs"
 CHUNK = ("--ctx-size", 512, "--batch-size", 512, "--fit", "off")
+TIMED = 128  # tokens
 SIDES = {
     "named": ("llama-quantize --imatrix", "#9aa4ad"),
     "fitted": ("weightmill, fitted", "#1a6fb5"),
@@ -47,7 +48,7 @@ class Work:
                 sys.exit(f"{step} failed. See {log}.")
             record.write_bytes(done.stdout)
         cost = json.loads(record.read_bytes())
-        return {key: round(cost[key], 1) for key in ("wall", "cpu", "memory") if key in cost}
+        return {key: round(cost[key], 2) for key in ("wall", "cpu", "memory") if key in cost}
 
     def build(self, step: str, target: str, *settings: str) -> dict[str, float]:
         """Into a folder that has the step's name."""
@@ -61,18 +62,28 @@ class Work:
     def judge(self, step: str, model: str) -> dict[str, float]:
         base = ("--kl-divergence", "--kl-divergence-base", "reference.logits")
         self.llama(f"{step}-divergence", "llama-perplexity", model, *CHUNK, *base)
-        speed = ("--n-prompt", 128, "--n-gen", 32, "--repetitions", 3, "--output", "jsonl")
-        self.llama(f"{step}-speed", "llama-bench", model, *speed)
         said = (self.folder / f"{step}-divergence.log").read_text()
         [(mean, error)] = re.findall(r"Mean +KLD: +(\S+) ± +(\S+)", said)
-        lines = (self.folder / f"{step}-speed.log").read_text().splitlines()
-        prompt, generation = (json.loads(line)["avg_ts"] for line in lines if line.startswith("{"))
         return {
             "bytes": (self.folder / model).stat().st_size,
             "divergence": float(mean),
             "divergence_se": float(error),
-            "prompt_tokens_a_second": round(prompt, 1),
-            "generated_tokens_a_second": round(generation, 1),
+            **self.speeds(step, model),
+        }
+
+    def speeds(self, step: str, model: str) -> dict[str, float]:
+        """Tokens for a CPU second beyond loading. llama-bench's own figure needs an idle machine."""
+
+        def seconds(name: str, prompt: int, generated: int) -> float:
+            counts = ("--n-prompt", prompt, "--n-gen", generated, "--repetitions", 1, "--no-warmup")
+            return self.llama(f"{step}-{name}", "llama-bench", model, *counts)["cpu"]
+
+        loading = seconds("loading", 0, 1)
+        return {
+            "prompt_tokens_a_second": round(TIMED / (seconds("prompt", TIMED, 1) - loading), 1),
+            "generated_tokens_a_second": round(
+                TIMED / (seconds("tokens", 0, TIMED + 1) - loading), 1
+            ),
         }
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +62,8 @@ class Calibrate(Measurement):
         )
 
     def run(self, job: Job) -> None:
+        # torch reads this once. Huge pages halve the time that goes to page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from weightmill.fitting.measure import measure
 
         chunks = np.frombuffer(self.ids, "<i4").reshape(-1, self.chunk)
