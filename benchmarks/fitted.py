@@ -3,8 +3,9 @@
     python -m benchmarks.fitted ibm-granite/granite-4.0-350m --sizes q4_k_m q3_k_m \\
         --calibration calibration.txt --evaluation evaluation.txt --work work
 
-llama.cpp's programs come from PATH. Each step keeps its result in the work folder and is not run
-again. The model's figures are added to the JSON, and all that it holds are plotted.
+llama.cpp's programs come from PATH, but files are timed in .tools/current. Each step keeps its
+result in the work folder and is not run again. The model's figures are added to the JSON, and all
+that it holds are plotted.
 """
 
 import argparse
@@ -22,8 +23,10 @@ from matplotlib.figure import Figure
 
 STOPWATCH = Path(__file__).with_name("stopwatch.py")
 DOCS = Path(__file__).parent.parent / "docs"
+# conda-forge's build has only SSE3, and generates ten times slower than one for the processor.
+COMPLETION = str(DOCS.parent / ".tools/current/llama-completion")
 CHUNK = ("--ctx-size", 512, "--batch-size", 512, "--fit", "off")
-TIMED = 128  # tokens
+PROMPT, GENERATED = 256, 96  # the tokens that are timed
 SIDES = {
     "named": ("llama-quantize --imatrix", "#9aa4ad"),
     "fitted": ("weightmill, fitted", "#1a6fb5"),
@@ -72,18 +75,19 @@ class Work:
         }
 
     def speeds(self, step: str, model: str) -> dict[str, float]:
-        """Tokens for a CPU second beyond loading. llama-bench's own figure needs an idle machine."""
+        """Tokens for a CPU second beyond loading, which other work on the machine moves little."""
 
         def seconds(name: str, prompt: int, generated: int) -> float:
-            counts = ("--n-prompt", prompt, "--n-gen", generated, "--repetitions", 1, "--no-warmup")
-            return self.llama(f"{step}-{name}", "llama-bench", model, *counts)["cpu"]
+            counts = ("--prompt", " the" * prompt, "--n-predict", generated, "--ignore-eos")
+            plain = ("--no-conversation", "--no-warmup", "--temp", 0, *CHUNK)
+            return self.llama(f"{step}-{name}", COMPLETION, model, *counts, *plain)["cpu"]
 
-        loading = seconds("loading", 0, 1)
+        loading = seconds("loading", 1, 1)
+        prompt = PROMPT / (seconds("prompt", 1 + PROMPT, 1) - loading)
+        generation = GENERATED / (seconds("generation", 1, 1 + GENERATED) - loading)
         return {
-            "prompt_tokens_a_second": round(TIMED / (seconds("prompt", TIMED, 1) - loading), 1),
-            "generated_tokens_a_second": round(
-                TIMED / (seconds("tokens", 0, TIMED + 1) - loading), 1
-            ),
+            "prompt_tokens_a_second": round(prompt),
+            "generated_tokens_a_second": round(generation),
         }
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, dequantize
 
 from weightmill.dtypes import NUMPY, Array
 from weightmill.fitting.factors import Factor
@@ -13,7 +12,7 @@ from weightmill.fitting.moments import INPUT_BLOCKS
 from weightmill.formats.gguf.allocation import choices
 from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels.cast import cast
-from weightmill.tensors.recipes.fitted import Feedback, fit
+from weightmill.tensors.recipes.fitted import Feedback, decoded, fit
 from weightmill.tensors.recipes.recipe import naming_faults
 from weightmill.tensors.recipes.tensor import Tensor, constant
 
@@ -39,17 +38,20 @@ def relative_costs(
     lengths = np.square(values, dtype=np.float64).sum(axis=1)
     shares = np.array(list(rows.values())) / rows.total() / np.where(lengths > 0, lengths, np.inf)
     of_inputs = dict(zip(INPUT_BLOCKS, input_errors @ (shares @ np.square(values)), strict=True))
-    costs = {}
-    for encoding in choices(tensor.cols):
-        block = ENCODINGS[encoding]
+    encodings = choices(tensor.cols)
+    errors = np.empty((len(encodings), *values.shape), np.float32)
+    for encoding, own in zip(encodings, errors, strict=True):
         with naming_faults(tensor, encoding):
-            data = fit(values, encoding, feedback)
-        errors = torch.from_numpy(values - dequantize(data, GGMLQuantizationType(block.number)))
-        pieces = errors.to(matrices[0].device).split(list(map(len, matrices)), 1)
-        sums = [(e @ h * e).sum(1) for e, h in zip(pieces, matrices, strict=True)]
-        of_rows = torch.stack(sums).sum(0).cpu().numpy()
-        costs[encoding] = float(shares @ of_rows + of_inputs[block.values])
-    return costs
+            own[:] = values - decoded(fit(values, encoding, feedback), encoding)
+    pieces = torch.split(
+        torch.from_numpy(errors).to(matrices[0].device), list(map(len, matrices)), 2
+    )
+    sums = [(e @ h * e).sum(2) for e, h in zip(pieces, matrices, strict=True)]
+    of_weights = torch.stack(sums).sum(0).cpu().numpy() @ shares
+    return {
+        encoding: float(cost + of_inputs[ENCODINGS[encoding].values])
+        for encoding, cost in zip(encodings, of_weights, strict=True)
+    }
 
 
 def _feedback(factor: Factor) -> Feedback:

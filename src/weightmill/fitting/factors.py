@@ -74,8 +74,8 @@ def factor(matrices: list[torch.Tensor]) -> Factor:
         pivots = upper.diagonal().clone()
         shares = upper.div_(pivots).T.tril(-1).bfloat16()
         shares = torch.nn.functional.pad(shares, (0, -len(span) % PANEL) * 2)
-        for number, panel in enumerate(shares.split(PANEL), 1):
-            squares += [square.flatten() for square in panel.split(PANEL, 1)[:number]]
+        for number, panel in enumerate(torch.split(shares, PANEL), 1):
+            squares += [square.flatten() for square in torch.split(panel, PANEL, 1)[:number]]
         orders.append(order + span.start)
         weights.append(pivots.square())
     return Factor(torch.cat(orders).int(), torch.stack(squares), torch.cat(weights))

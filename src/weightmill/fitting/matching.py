@@ -40,9 +40,9 @@ class Rows:
         self._places: dict[bytes, int] = {}
         importance, place = [np.empty(0, np.float32)], 0
         for use, number, matrix in self._matrices:
-            for rows, sizes in zip(
-                matrix.split(_ROWS_AT_ONCE), sums[use][number].split(_ROWS_AT_ONCE), strict=True
-            ):
+            for top in range(0, len(matrix), _ROWS_AT_ONCE):
+                own = slice(top, top + _ROWS_AT_ONCE)
+                rows, sizes = matrix[own], sums[use][number, own]
                 signs = _signs((rows > 0).cpu().numpy())
                 self._places.update(zip(signs, range(place, place + len(rows)), strict=True))
                 importance.append((rows.float().square().sum(1) * sizes).cpu().numpy())
@@ -82,4 +82,6 @@ def _positive(tensor: Tensor, values: Array) -> Array:
 
 
 def _signs(positive: Array) -> list[bytes]:
-    return [row.tobytes() for row in np.packbits(positive, axis=1)]
+    packed = np.ascontiguousarray(np.packbits(positive, axis=1))
+    signs: list[bytes] = packed.view(f"V{packed.shape[1]}").ravel().tolist()
+    return signs

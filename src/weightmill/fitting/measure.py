@@ -33,7 +33,7 @@ def measure(
 ) -> Entries:
     """Write each layer's factors into the job's folder. `chunks` has a row of ids for each text."""
     torch.set_num_threads(job.threads)
-    transformers.utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.utils.logging.set_verbosity_error()
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             network = Network(config, weights, job.settings.device)

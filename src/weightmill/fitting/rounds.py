@@ -172,7 +172,8 @@ class Round:
         draws = torch.rand(len(states), 1, generator=torch.Generator().manual_seed(self.number))
         height = max(1, _LOGITS_AT_ONCE // len(model.get_output_embeddings().weight))
         gradients = []
-        for rows, drawn in zip(states.split(height), draws.split(height), strict=True):
+        for start in range(0, len(states), height):
+            rows, drawn = states[start : start + height], draws[start : start + height]
             output.last_hidden_state = piece = rows[None].requires_grad_()
             with _forward_of(self.network.body, lambda *_, **__: output), watching:
                 logits = model(input_ids=any_id, use_cache=False).logits[0]

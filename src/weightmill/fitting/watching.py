@@ -82,7 +82,8 @@ class Watching(TorchFunctionMode):
         rows, observer = inputs.reshape(-1, inputs.shape[-1]), self._observer
         observer.expect(use, use.stack(self._weights).shape, len(rows))
         number = int(matrix.storage_offset()) // matrix.numel()
-        outputs: torch.Tensor = _Product.apply(rows, matrix, (observer, use, number))  # type: ignore[no-untyped-call]
+        saved = _Saving.apply(rows, matrix)  # type: ignore[no-untyped-call]
+        outputs: torch.Tensor = _Product.apply(saved, matrix, (observer, use, number))  # type: ignore[no-untyped-call]
         return outputs.view(*inputs.shape[:-1], len(matrix))
 
     def _looked_up(
@@ -98,16 +99,31 @@ class Watching(TorchFunctionMode):
         return rows.clone()
 
 
+class _Saving(torch.autograd.Function):
+    """A product's operands, saved before it is computed.
+
+    A layer that runs again stops once all is saved, so it is spared its last product.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(inputs, matrix)
+        return inputs.view_as(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, matrix: torch.Tensor, report: Any) -> torch.Tensor:
-        ctx.save_for_backward(inputs, matrix)
-        ctx.report = report
+        ctx.saving, ctx.report = inputs.grad_fn, report
         return inputs @ matrix.T
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (inputs, matrix), (observer, use, number) = ctx.saved_tensors, ctx.report
+        (inputs, matrix), (observer, use, number) = ctx.saving.saved_tensors, ctx.report
         observer.observe(use, number, inputs, gradients[0])
         return gradients[0] @ matrix, None, None
 

@@ -116,6 +116,14 @@ def fit(matrix: Array, encoding: str, feedback: Feedback) -> Array:
     return _fit_blockwise(matrix, encoding, feedback)
 
 
+def decoded(data: Array, encoding: str) -> Array:
+    """What `fit` made. gguf gets it as one row, since it would loop over many in Python."""
+    from gguf import GGMLQuantizationType, dequantize
+
+    kind = GGMLQuantizationType(ENCODINGS[encoding].number)
+    return dequantize(data.reshape(1, -1), kind).reshape(len(data), -1)
+
+
 def fit_int4(
     matrix: Array, group: int, scale_dtype: str, feedback: Feedback
 ) -> tuple[Array, Array]:
@@ -177,8 +185,6 @@ def _rounded(matrix: Array, rounding: Rounding, feedback: Feedback) -> Rounded:
 
 def _fit_blockwise(matrix: Array, encoding: str, feedback: Feedback) -> Array:
     """Types such as the grids round several values together, so errors pass between panels only."""
-    from gguf import GGMLQuantizationType, dequantize
-
     block, (rows, cols) = ENCODINGS[encoding], matrix.shape
     out = np.empty((rows, cols // block.values, block.nbytes), np.uint8)
     for panel in _panels(matrix, feedback):
@@ -188,7 +194,7 @@ def _fit_blockwise(matrix: Array, encoding: str, feedback: Feedback) -> Array:
         data = quantize(targets, encoding, _importance(panel)[places])
         blocks = panel.columns[places][:: block.values] // block.values
         out[:, blocks] = data.reshape(rows, len(blocks), -1)
-        values = dequantize(data, GGMLQuantizationType(block.number))
+        values = decoded(data, encoding)
         panel.errors[-1] = panel.values - _tiled(_by_column(values), np.argsort(places))
     return out.reshape(rows, -1)
 
