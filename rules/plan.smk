@@ -67,7 +67,7 @@ checkpoint stream_source:
     localrule: True
     conda:
         "../envs/weightmill.yaml"
-    threads: workflow.cores
+    threads: every_core
     resources:
         mem_mb=mill_resources.JOB_MEM_MB,
         disk_mb=link_mb,

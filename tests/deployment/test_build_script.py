@@ -38,7 +38,7 @@ def test_two_first_runs_set_up_once_and_build_the_example(first_runs, example_sh
 
 
 def test_a_later_run_sets_up_nothing_and_passes_its_arguments_on(project, tmp_path):
-    arguments = ["output/model.pap", "-v", "--until", "plan", "--config", "output_dir=output"]
+    arguments = ["output/model.pap.steps/plan.json", "-v", "--config", "output_dir=output"]
     said = build_script(project, *arguments, cwd=tmp_path).text
     assert "setup:" not in said
     assert f"Provided cores: {len(os.sched_getaffinity(0))}" in said

@@ -41,7 +41,8 @@ def test_a_verified_file(tmp_path):
     for text in (sha256(artifact), f"{artifact.stat().st_size:,} bytes", "dtype q8", "japanese"):
         assert text in page.text
     assert "every check ran and passed" in page.text
-    assert "Limits Typical error ≤ 0.3; KL divergence ≤ 0.4 " in page.text
+    assert "Limits Typical error ≤ 0.0002; KL divergence ≤ 0.0001; " in page.text
+    assert "Typical error" in page.text.partition("Unquantised ")[2][:200]
     assert f"transformers {document['libraries']['transformers']}" in page.text
     plot = tmp_path / "report/error_by_layer.png"
     assert page.links == ["data:image/png;base64," + base64.b64encode(plot.read_bytes()).decode()]
@@ -61,8 +62,8 @@ def test_no_verification_or_that_of_another_build(tmp_path):
     build(tmp_path, "model.pap", source=LLAMA, dtype="f32")
     for document in (None, earlier):
         assert "Not verified" in page_of(tmp_path, "model.pap", document).text
-    with pytest.raises(WeightmillError, match="not version 1"):
-        page_of(tmp_path, "model.pap", earlier | {"version": 2})
+    with pytest.raises(WeightmillError, match="version"):
+        page_of(tmp_path, "model.pap", earlier | {"version": 3})
 
 
 def test_users_text_stays_text(tmp_path):

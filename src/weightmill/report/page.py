@@ -48,7 +48,8 @@ NOTES = {
         "norm of the error over the norm of the source's values."
     ),
     "logits": (
-        "The limits bind each prompt. Typical and peak errors are counted in standard deviations "
+        "The limits bind each prompt, and the unquantised model if the file is coarser than f16. "
+        "Typical and peak errors are counted in standard deviations "
         "of the reference's logits, and KL divergence in nats."
     ),
 }
@@ -185,6 +186,8 @@ def _shown(key: str, value: Any) -> str:
     if key == "limits":  # None is no limit
         set_limits = ((name, limit) for name, limit in value.items() if limit is not None)
         return "; ".join(f"{_title(name)} ≤ {_shown(name, limit)}" for name, limit in set_limits)
+    if key == "unquantised":
+        return "; ".join(f"{_title(name)} {_shown(name, item)}" for name, item in value.items())
     if isinstance(value, Mapping):
         return ", ".join(f"{_shown(inner, item)} in {inner}" for inner, item in value.items())
     if isinstance(value, list):
