@@ -71,6 +71,18 @@ def test_without_correlation_the_search_is_as_good_as_ggmls(encoding):
     assert errors[0] < 1.01 * errors[1]
 
 
+@pytest.mark.parametrize("encoding", ["q4_k", "q5_k", "q6_k", "q5_0", "iq4_nl", "q4_1"])
+def test_the_weight_of_a_massive_input_is_hit_as_ggml_hits_it(encoding):
+    matrix, sizes = case(512, rows=64)[0], np.ones(512)
+    matrix[:, 300], sizes[300] = matrix[:, 300] / 4 + 0.05, 3e4
+    feedback = feedback_of(np.diag(sizes), np.arange(512))
+    ours, plain = (
+        cost(decoded(data, encoding) - matrix, np.diag(sizes))
+        for data in (fit(matrix, encoding, feedback), quantize(matrix, encoding, sizes))
+    )
+    assert ours < 1.02 * plain
+
+
 def test_a_wide_row_is_rounded_in_spans(monkeypatch):
     monkeypatch.setattr(fitted, "WIDEST_SPAN", 512)
     matrix, moment, _ = case(768)

@@ -6,7 +6,7 @@
 
 enum { PANEL = 256, TILE_ROWS = 16, LARGEST_GROUP = 128, TRIALS_AT_ONCE = 4 };
 /* Where each result lies in a tile of `out`, after the codes. */
-enum { SCALES = PANEL, OFFSETS = SCALES + 16, UNITS = OFFSETS + 16, RESULTS = UNITS + 2 };
+enum { SCALES = PANEL, OFFSETS = SCALES + 16, UNITS = OFFSETS + 16, COST = UNITS + 2, RESULTS };
 enum levels { EVEN, CURVED, EXACT };
 
 typedef struct {

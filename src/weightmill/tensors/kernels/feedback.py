@@ -19,7 +19,7 @@ from weightmill.tensors.kernels.backend import KIND, native, raw
 
 # As in feedback.h.
 PANEL, TILE_ROWS, TRIALS_AT_ONCE = 256, 16, 4
-SCALES, OFFSETS, UNITS, RESULTS = PANEL, PANEL + 16, PANEL + 32, PANEL + 34
+SCALES, OFFSETS, UNITS, COST, RESULTS = PANEL, PANEL + 16, PANEL + 32, PANEL + 34, PANEL + 35
 EVEN, CURVED, EXACT = range(3)
 LARGEST_HALF = 65504
 
@@ -56,7 +56,7 @@ class Rounding(NamedTuple):
 def round_panel(
     rounding: Rounding, values: Array, factor: Array, weights: Array, errors: Array
 ) -> Array:
-    """The tiled codes, then each group's scale, each group's offset and the two units.
+    """The tiled codes, then each group's scale, each group's offset, the two units and the cost.
 
     `factor` is Mᵀ's BF16 squares for these columns, up to the diagonal, and `weights` their D.
     `errors` has those of the earlier panels, and this one's are written after them.
@@ -103,7 +103,8 @@ def _twin(
             rounding, values[:, own], targets[:, own], shares[-1, own, own], weights[own]
         )
         best = _ladder(group, units, *_search(group, units, trials))
-        _, codes, misses = _climb(group, best[0][None], best[1][None])
+        costs, codes, misses = _climb(group, best[0][None], best[1][None])
+        out[:, COST] += costs[0]
         targets[:, own], errors[-1][:, own] = codes[0], misses[0]
         out[:, SCALES + number], out[:, OFFSETS + number] = best[2:]
         _carry(targets[:, later], misses[0], shares[-1, later, own])

@@ -145,7 +145,7 @@ LANEWISE void climb(enum levels levels, int count, const Group *group, const Lad
     UNROLLED EACH(k, count) costs[k] = sums[k];
 }
 
-LANEWISE Ladder round_group(enum levels levels, const Panel *panel, const Group *group) {
+LANEWISE Ladder round_group(enum levels levels, const Panel *panel, const Group *group, Loose *cost) {
     Floats top = all(1), bottom = ZEROS, least = all(INFINITY), costs[TRIALS_AT_ONCE];
     for (size_t first = 0; levels != EXACT && first < panel->trial_count; first += TRIALS_AT_ONCE) {
         Floats tops[TRIALS_AT_ONCE], bottoms[TRIALS_AT_ONCE];
@@ -165,6 +165,7 @@ LANEWISE Ladder round_group(enum levels levels, const Panel *panel, const Group 
     }
     Ladder best = ladder_for(group, top, bottom);
     climb(levels, 1, group, &best, costs);
+    *cost += costs[0];
     return best;
 }
 
@@ -183,9 +184,10 @@ SHARED void round_groups(const Panel *panel, int first) {
         group.errors = &AT(errors_of(panel, panel->earlier, strand), first);
         group.span = span_of(rounding, group.targets, &group.origin);
         EACH(k, 2) group.units[k] = AT(out, UNITS + k), group.inverses[k] = inverse_of(group.units[k]);
-        Ladder best = rounding->levels == EVEN     ? round_group(EVEN, panel, &group)
-                      : rounding->levels == CURVED ? round_group(CURVED, panel, &group)
-                                                   : round_group(EXACT, panel, &group);
+        Loose *cost = &AT(out, COST);
+        Ladder best = rounding->levels == EVEN     ? round_group(EVEN, panel, &group, cost)
+                      : rounding->levels == CURVED ? round_group(CURVED, panel, &group, cost)
+                                                   : round_group(EXACT, panel, &group, cost);
         AT(out, SCALES + first / size) = best.stored_step;
         AT(out, OFFSETS + first / size) = best.stored_offset;
     }

@@ -23,66 +23,68 @@ def _evenly(first: float, last: float, count: int) -> list[float]:
     return [first + (last - first) * place / (count - 1) for place in range(count)]
 
 
-def _peak_at(*tops: Sequence[float], nearby: float, turns: int = 3) -> tuple[Trial, ...]:
-    """A group's peak is tried at each of these levels, and then ever closer around the best.
-
-    The last turns matter where one column outweighs the rest, as under a massive activation.
-    """
-    moves = (nearby / 5**turn * share for turn in range(turns) for share in (-1, -0.5, 0.5, 1))
-    around = ((move, 0, 1) for move in moves)
-    return (*((top, 0, 0) for run in tops for top in run), *around)
+def _around(nearby: float) -> tuple[Trial, ...]:
+    return tuple((nearby * share, 0, 1) for share in (-1, -0.5, 0.5, 1))
 
 
-def _ends_at(high: int, reach: float) -> tuple[Trial, ...]:
-    """A group's two ends are tried on and beyond the last levels, and then around the best."""
-    beyond = _evenly(reach - 1.2, reach, 4)
-    trials: list[Trial] = [(high + up, -down, 0) for up, down in product(beyond, beyond)]
-    for move in (0.2, 0.07):
-        trials += [(up, down, 1) for up, down in product((move, -move), repeat=2)]
-        trials += [(move, 0, 1), (-move, 0, 1), (0, move, 1), (0, -move, 1)]
-    return tuple(trials)
+def _peak_at(*tops: Sequence[float], nearby: float = 0) -> tuple[Trial, ...]:
+    """A group's peak is tried at each of these levels, and then around the best."""
+    return (*((top, 0, 0) for run in tops for top in run), *(_around(nearby) if nearby else ()))
+
+
+def _ends_at(tops: Sequence[float], bottoms: Sequence[float], *nearby: float) -> tuple[Trial, ...]:
+    """A group's two ends are tried at each pair of levels, and then around the best."""
+    around = ((up, down, 1) for move in nearby for up, down in product((move, -move), repeat=2))
+    return (*((top, bottom, 0) for top, bottom in product(tops, bottoms)), *around)
 
 
 def _centred(group: int, half: int, trials: tuple[Trial, ...], scales: int = 0) -> Rounding:
     rounding = Rounding(EVEN, group, -half, half - 1, trials)
     if not scales:
         return rounding
-    return rounding._replace(
-        least_scale=-scales, most_scale=scales - 1, step_unit=1 / half / scales
-    )
+    unit = _HEADROOM / half / scales
+    return rounding._replace(least_scale=-scales, most_scale=scales - 1, step_unit=unit)
 
 
-def _offset(group: int, high: int, most: int = 0) -> Rounding:
-    rounding = Rounding(EVEN, group, 0, high, _ends_at(high, 0.8), True, least_scale=0)
+def _offset(group: int, high: int, trials: tuple[Trial, ...], most: int = 0) -> Rounding:
+    rounding = Rounding(EVEN, group, 0, high, trials, True, least_scale=0)
     if not most:
         return rounding
-    return rounding._replace(most_scale=most, step_unit=1 / high / most, offset_unit=1 / most)
+    unit = _OFFSET_HEADROOM / most
+    return rounding._replace(most_scale=most, step_unit=unit / high, offset_unit=unit)
 
 
-_CURVE_TRIALS = _peak_at(_evenly(-150, -105, 14), _evenly(98, 138, 10), nearby=2.2)
-_COARSE_CURVE_TRIALS = _peak_at(_evenly(-146, -108, 9), _evenly(100, 130, 7), nearby=4, turns=1)
-_CURVE = Rounding(CURVED, 32, -127, 113, _CURVE_TRIALS)
-_THREE_BITS = _peak_at(_evenly(-5, -3.2, 10), _evenly(2.7, 3.7, 6), nearby=0.13, turns=1)
-_FOUR_BITS = _peak_at(_evenly(-9.6, -7, 14), _evenly(6.5, 8.3, 10), nearby=0.13)
+# Units leave room for trials that put the widest group's peak short of the last level.
+_HEADROOM, _OFFSET_HEADROOM = 1.07, 1.02
+_CURVE_TOPS = _evenly(-146, -108, 9), _evenly(100, 130, 7)
+_CURVE = Rounding(CURVED, 32, -127, 113, _peak_at(*_CURVE_TOPS, nearby=3))
+_THREE_BITS = _peak_at(_evenly(-5, -3.2, 10), _evenly(2.7, 3.7, 6), nearby=0.13)
+_FOUR_BITS = _peak_at(_evenly(-9.4, -7.2, 10), _evenly(6.6, 8.1, 6), nearby=0.16)
 _FIVE_BITS = _peak_at(_evenly(-17, -14.6, 10), _evenly(14.4, 15.7, 6), nearby=0.18)
-_SIX_BITS = _peak_at(_evenly(-32.8, -27, 20), _evenly(29.5, 31.6, 8), nearby=0.2, turns=1)
-_EIGHT_BITS = _peak_at(_evenly(126, 127.2, 4), nearby=0.3, turns=1)
+_SIX_BITS = _peak_at(_evenly(-32.8, -27, 16), _evenly(30.2, 31.4, 4))
+_EIGHT_BITS = _peak_at(_evenly(122, 127.2, 4), nearby=0.6)
+_TWO_BIT_ENDS = _ends_at(_evenly(2.6, 3.8, 4), _evenly(0.4, -0.8, 4), 0.2, 0.07)
+_FOUR_BIT_ENDS = _ends_at(_evenly(14.7, 15.6, 4), _evenly(0.3, -0.6, 4), 0.15)
+_FIVE_BIT_ENDS = _ends_at(_evenly(29.8, 31.6, 5), _evenly(0.5, -0.5, 4))
 
 ROUNDINGS = {
     "q8_0": Rounding(EVEN, 32, -127, 127, _EIGHT_BITS, least_scale=0),
     "q6_k": _centred(16, 32, _SIX_BITS, 128),
-    "q5_1": _offset(32, 31),
-    "q5_k": _offset(32, 31, 63),
+    "q5_1": _offset(32, 31, _ends_at(_evenly(30.5, 31.7, 4), _evenly(0.5, -0.7, 4), 0.2, 0.07)),
+    "q5_k": _offset(32, 31, _FIVE_BIT_ENDS, 63),
     "q5_0": _centred(32, 16, _FIVE_BITS),
-    "q4_1": _offset(32, 15),
-    "q4_k": _offset(32, 15, 63),
+    "q4_1": _offset(32, 15, _FOUR_BIT_ENDS),
+    "q4_k": _offset(32, 15, _FOUR_BIT_ENDS, 63),
     "q4_0": _centred(32, 8, _FOUR_BITS),
     "iq4_nl": _CURVE,
     "iq4_xs": _CURVE._replace(
-        trials=_COARSE_CURVE_TRIALS, least_scale=-32, most_scale=31, step_unit=1 / 127 / 31
+        trials=_peak_at(*_CURVE_TOPS),
+        least_scale=-32,
+        most_scale=31,
+        step_unit=_HEADROOM / 127 / 32,
     ),
     "q3_k": _centred(16, 4, _THREE_BITS, 32),
-    "q2_k": _offset(16, 3, 15),
+    "q2_k": _offset(16, 3, _TWO_BIT_ENDS, 15),
 }
 
 
@@ -90,6 +92,24 @@ def int4_rounding(group: int, scale_dtype: str) -> Rounding:
     """Codes from -8 to 7 under a positive scale, as compressed-tensors stores them."""
     trials = _peak_at(_evenly(6.8, 10.6, 12), nearby=0.22)
     return Rounding(EVEN, group, -8, 7, trials, least_scale=0, scale_dtype=scale_dtype)
+
+
+def finer(rounding: Rounding) -> list[Rounding]:
+    """For a panel with a massive input, whose one weight matters more than all the others.
+
+    A free scale is narrowed down on that weight. Whole scales are too coarse for that, so their
+    units are varied.
+    """
+    if rounding.most_scale:
+        return [
+            rounding._replace(
+                step_unit=rounding.step_unit * (1 + number / 200),
+                offset_unit=rounding.offset_unit * (1 + number * 5 % 12 / 400),
+            )
+            for number in range(12)
+        ]
+    closer = (trial for parts in (50, 200, 800) for trial in _around(rounding.high / parts))
+    return [rounding._replace(trials=(*rounding.trials, *closer))]
 
 
 def block_bytes(encoding: str, rounded: Rounded) -> Array:

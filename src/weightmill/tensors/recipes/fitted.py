@@ -11,6 +11,7 @@ from weightmill.gguf_types import ENCODINGS
 from weightmill.tensors.kernels.cast import cast
 from weightmill.tensors.kernels.faults import Overflow
 from weightmill.tensors.kernels.feedback import (
+    COST,
     EVEN,
     EXACT,
     LARGEST_HALF,
@@ -22,7 +23,13 @@ from weightmill.tensors.kernels.feedback import (
     Rounding,
     round_panel,
 )
-from weightmill.tensors.kernels.fitted_blocks import ROUNDINGS, Rounded, block_bytes, int4_rounding
+from weightmill.tensors.kernels.fitted_blocks import (
+    ROUNDINGS,
+    Rounded,
+    block_bytes,
+    finer,
+    int4_rounding,
+)
 from weightmill.tensors.kernels.quants import quantize
 from weightmill.tensors.kernels.transpose import transpose
 from weightmill.tensors.recipes.recipe import Recipe, naming_faults
@@ -34,6 +41,7 @@ WIDEST_SPAN = 8192
 KEPT_TOGETHER = (16, 32, 128, 256)
 _BAND_VALUES, _FEWEST_BAND_ROWS = 1 << 19, 128
 _MOST_CHANGED_SIGNS = 0.35  # Tuning changes a few in a hundred, and chance one in two.
+_MASSIVE_SHARE = 0.25  # of all columns' weights, which makes one column massive
 _UNROUNDED = Rounding(EXACT, 16, 0, 0, ())
 
 
@@ -139,9 +147,18 @@ class _Panel:
     factor: Array
     weights: Array
     errors: Array
+    is_massive: bool
 
     def rounded(self, rounding: Rounding) -> Array:
-        return round_panel(rounding, self.values, self.factor, self.weights, self.errors)
+        first, *others = finer(rounding) if self.is_massive else [rounding]
+        best = round_panel(first, self.values, self.factor, self.weights, self.errors)
+        for other in others:
+            errors = self.errors[-1].copy()
+            tried = round_panel(other, self.values, self.factor, self.weights, self.errors)
+            is_better = tried[:, COST, None] < best[:, COST, None]
+            np.copyto(best, tried, where=is_better)
+            np.copyto(self.errors[-1], errors, where=~is_better)
+        return best
 
 
 def _panels(matrix: Array, feedback: Feedback) -> Iterator[_Panel]:
@@ -152,6 +169,7 @@ def _panels(matrix: Array, feedback: Feedback) -> Iterator[_Panel]:
     by_column = _by_column(cast(matrix, np.float32))
     if max(by_column.max(), -by_column.min()) > LARGEST_HALF / 2:
         raise Overflow
+    massive = _MASSIVE_SHARE * float(np.cumsum(weights, dtype=np.float64)[-1])  # in one order
     for span in spans(len(order)):
         starts = range(span.start, span.stop, PANEL)
         errors = np.empty((len(starts), tiles, PANEL, TILE_ROWS), np.float32)
@@ -161,7 +179,8 @@ def _panels(matrix: Array, feedback: Feedback) -> Iterator[_Panel]:
             _check(feedback, _is_finite(factor))
             square += count
             padded = np.pad(weights[own], (0, start + PANEL - own.stop))
-            yield _Panel(order[own], _tiled(by_column, order[own]), factor, padded, errors[:count])
+            values, is_massive = _tiled(by_column, order[own]), float(padded.max()) > massive
+            yield _Panel(order[own], values, factor, padded, errors[:count], is_massive)
         _check(feedback, bool(np.isfinite(errors).all()))
 
 
@@ -178,7 +197,7 @@ def _rounded(matrix: Array, rounding: Rounding, feedback: Feedback) -> Rounded:
         codes[columns] = out[: len(columns)].astype(np.int8)
         scales[groups] = out[SCALES : SCALES + len(groups)]
         offsets[groups] = out[OFFSETS : OFFSETS + len(groups)]
-        units[2 * block : 2 * block + 2] = out[UNITS:]
+        units[2 * block : 2 * block + 2] = out[UNITS:COST]
     raised = codes.view(np.uint8) + np.uint8(-lowest)
     return Rounded(*(_by_row(each, rows) for each in (raised, scales, offsets, units)))
 
