@@ -28,6 +28,8 @@ _CURVE = np.array(
 )
 _BOUNDARIES = (_CURVE[:-1] + _CURVE[1:]) / 2
 _ZERO, _LEAST_STEP = np.float32(0), np.float32(1e-30)
+# Vectors of this length have elements that fit int16, and products that fit int32.
+_WHOLE_LENGTH = np.float32(32000)
 
 # Where a trial puts a group's far end and its origin, in levels, and 1 if that is counted from the
 # best trial so far. Trials run in fours.
@@ -92,7 +94,7 @@ def _twin(
     targets, size = out[:, :PANEL], rounding.group
     targets[:] = values
     for earlier, square in zip(errors[:-1], shares[:-1], strict=True):
-        _carry(targets, earlier, square)
+        _carry_whole(targets, earlier, square)
     spans, origins = _span(rounding, targets.reshape(len(values), -1, size, TILE_ROWS))
     out[:, UNITS] = _stored(np.abs(spans).max(axis=1) * np.float32(rounding.step_unit), "F16")
     out[:, UNITS + 1] = _stored((-origins).max(axis=1) * np.float32(rounding.offset_unit), "F16")
@@ -121,6 +123,21 @@ class _Group(NamedTuple):
 def _carry(targets: Array, errors: Array, shares: Array) -> None:
     for column in range(errors.shape[1]):
         targets += errors[:, column, None] * shares[:, column, None]
+
+
+def _carry_whole(targets: Array, errors: Array, shares: Array) -> None:
+    """From an earlier panel. That is most of the work, and whole numbers halve its time."""
+    squares = (shares * shares).reshape(PANEL, -1, TILE_ROWS)
+    share_units = _whole_unit(np.cumsum(squares, axis=1)[:, -1])
+    units = _whole_unit(errors * errors)
+    # These sums are exact in any order, once a zero has lost its sign.
+    sums = np.rint(shares * (1 / share_units)).astype(np.float64) @ np.rint(errors * (1 / units))
+    targets += (sums + 0).astype(np.float32) * units * share_units
+
+
+def _whole_unit(squares: Array) -> Array:
+    unit: Array = np.sqrt(np.cumsum(squares, axis=1)[:, -1:] + _LEAST_STEP) / _WHOLE_LENGTH
+    return unit
 
 
 def _span(rounding: Rounding, targets: Array) -> tuple[Array, Array]:

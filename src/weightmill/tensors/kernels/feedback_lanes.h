@@ -12,6 +12,7 @@
 #define STRIDE (LANES == 16 ? 4 : 2) /* The same, for the trials of a group. */
 #define LARGEST_HALF 65504.f
 #define LEAST_STEP 1e-30f
+#define WHOLE_LENGTH 32000.f
 
 typedef float Loose __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 #define AT(vectors, column) (vectors)[(column) * STRANDS]
@@ -25,26 +26,89 @@ LANEWISE Loose *errors_of(const Panel *panel, size_t number, size_t strand) {
     return strand_of(panel->errors, number * panel->tiles * STRANDS + strand, PANEL);
 }
 
-LANEWISE void widen(const Panel *panel, size_t number, int column, int first, int count, float *shares) {
-    size_t start = (number * PANEL + (size_t)column) * PANEL + (size_t)first;
+LANEWISE void widen(const Panel *panel, int column, int first, int count, float *shares) {
+    size_t start = (panel->earlier * PANEL + (size_t)column) * PANEL + (size_t)first;
     EACH(i, count) shares[i] = load(BF16, panel->factor, start + (size_t)i);
 }
 
-/* Adds, to the targets from `first` to `last`, their shares of the first `count` errors of a panel. */
-SHARED void carry(const Panel *panel, size_t number, int count, int first, int last) {
+/* Adds, to the targets from `first` to `last`, their shares of this panel's errors so far. */
+SHARED void carry(const Panel *panel, int first, int last) {
     for (int column = first; column < last; column += STRIP) {
         float shares[STRIP][PANEL];
-        EACH(j, STRIP) widen(panel, number, column + j, 0, count, shares[j]);
+        EACH(j, STRIP) widen(panel, column + j, 0, first, shares[j]);
         for (size_t strand = 0; strand < panel->tiles * STRANDS; strand++) {
-            const Loose *errors = errors_of(panel, number, strand);
+            const Loose *errors = errors_of(panel, panel->earlier, strand);
             Loose *targets = &AT(strand_of(panel->out, strand, RESULTS), column);
             Floats sums[STRIP];
             UNROLLED EACH(j, STRIP) sums[j] = AT(targets, j);
-            BY_TWO EACH(i, count) {
+            BY_TWO EACH(i, first) {
                 Floats error = AT(errors, i);
                 UNROLLED EACH(j, STRIP) sums[j] += error * shares[j][i];
             }
             UNROLLED EACH(j, STRIP) AT(targets, j) = sums[j];
+        }
+    }
+}
+
+/* Each lane of both holds two int16, and gets the sum of their two products. */
+LANEWISE Ints paired_products(Ints a, Ints b) {
+#ifdef INTEGERS
+    return INTEGERS(madd_epi16, a, b);
+#else
+    return ((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+/* A column's shares of a panel's errors, as whole multiples of the unit that is returned. */
+LANEWISE float whole_shares(const byte *row, int32_t pairs[PANEL / 2]) {
+    typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+    uint16_t halves[PANEL];
+    Floats shares[PANEL / LANES], squares[STRANDS] = {{0}};
+    memcpy(halves, row, sizeof halves);
+    UNROLLED EACH(i, PANEL / LANES) {
+        shares[i] = (Floats)((Words)load_shorts(halves + i * LANES) << 16);
+        squares[i % STRANDS] += shares[i] * shares[i];
+    }
+    float sum = 0;
+    UNROLLED EACH(i, TILE_ROWS) sum += squares[i / LANES][i % LANES];
+    float unit = sqrtf(sum + LEAST_STEP) / WHOLE_LENGTH, inverse = 1 / unit;
+    EACH(i, PANEL / LANES) {
+        Shorts shorts = __builtin_convertvector(truncated(whole(shares[i] * inverse)), Shorts);
+        memcpy(pairs + i * LANES / 2, &shorts, sizeof shorts);
+    }
+    return unit;
+}
+
+/* The same for a strand's errors. */
+LANEWISE Floats whole_errors(const Loose *errors, Ints pairs[PANEL / 2]) {
+    Floats sum = ZEROS;
+    EACH(i, PANEL) sum += AT(errors, i) * AT(errors, i);
+    Floats unit = root(sum + LEAST_STEP) / WHOLE_LENGTH, inverse = 1 / unit;
+    EACH(i, PANEL / 2) {
+        Words low = (Words)truncated(whole(AT(errors, 2 * i) * inverse));
+        Words high = (Words)truncated(whole(AT(errors, 2 * i + 1) * inverse));
+        pairs[i] = (Ints)((low & 0xffff) | high << 16);
+    }
+    return unit;
+}
+
+/* Adds to every target its share of an earlier panel's errors. */
+SHARED void carry_whole(const Panel *panel, size_t number) {
+    enum { COLUMNS = STRIP / STRANDS };
+    int32_t shares[PANEL][PANEL / 2];
+    float share_units[PANEL];
+    EACH(j, PANEL) share_units[j] = whole_shares(panel->factor + 2 * (number * PANEL + (size_t)j) * PANEL, shares[j]);
+    for (size_t strand = 0; strand < panel->tiles * STRANDS; strand += STRANDS) {
+        Ints errors[STRANDS][PANEL / 2];
+        Floats units[STRANDS];
+        Loose *targets = strand_of(panel->out, strand, RESULTS);
+        EACH(k, STRANDS) units[k] = whole_errors(errors_of(panel, number, strand + (size_t)k), errors[k]);
+        for (int column = 0; column < PANEL; column += COLUMNS) {
+            Words sums[COLUMNS][STRANDS] = {{{0}}};
+            BY_TWO EACH(i, PANEL / 2) UNROLLED EACH(j, COLUMNS) UNROLLED EACH(k, STRANDS)
+                sums[j][k] += (Words)paired_products(errors[k][i], all_ints(shares[column + j][i]));
+            UNROLLED EACH(j, COLUMNS) UNROLLED EACH(k, STRANDS)
+                AT(targets + k, column + j) += floats_of((Ints)sums[j][k]) * units[k] * share_units[column + j];
         }
     }
 }
@@ -173,7 +237,7 @@ SHARED void round_groups(const Panel *panel, int first) {
     const Rounding *rounding = &panel->rounding;
     int size = rounding->group;
     float shares[LARGEST_GROUP * LARGEST_GROUP], weights[LARGEST_GROUP];
-    EACH(j, size) widen(panel, panel->earlier, first + j, first, size, shares + j * size);
+    EACH(j, size) widen(panel, first + j, first, size, shares + j * size);
     memcpy(weights, panel->weights + 4 * first, 4 * (size_t)size);
     for (size_t strand = 0; strand < panel->tiles * STRANDS; strand++) {
         Loose *out = strand_of(panel->out, strand, RESULTS);
@@ -197,9 +261,9 @@ LANEWISE void round_strands(const Panel *panel) {
     size_t column = 4 * TILE_ROWS;
     for (size_t tile = 0; tile < panel->tiles; tile++)
         memcpy(panel->out + tile * RESULTS * column, panel->values + tile * PANEL * column, PANEL * column);
-    for (size_t number = 0; number < panel->earlier; number++) carry(panel, number, PANEL, 0, PANEL);
+    for (size_t number = 0; number < panel->earlier; number++) carry_whole(panel, number);
     for (int first = 0; first < PANEL; first += panel->rounding.group) {
-        carry(panel, panel->earlier, first, first, first + panel->rounding.group);
+        carry(panel, first, first + panel->rounding.group);
         round_groups(panel, first);
     }
 }
