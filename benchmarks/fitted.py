@@ -140,15 +140,17 @@ def plot(results: dict[str, Any], path: Path) -> None:
         shares = [1 if side == "named" else pair["ratio"] for _, pair in pairs]
         places = [number + shift for number in range(len(pairs))]
         bars = axes.barh(places, shares, 0.36, color=colour, label=label)
-        axes.bar_label(bars, [f"{value:.3f}" for value in values], padding=4, fontsize=9)
+        texts = [f"{value:.3f}" for value in values]
+        if side == "fitted":
+            texts = [f"{text}  ({share:.0%})" for text, share in zip(texts, shares, strict=True)]
+        axes.bar_label(bars, texts, padding=4, fontsize=9)
     axes.set_yticks(range(len(pairs)), [label for label, _ in pairs], fontsize=9)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(
-        "KL divergence from the source, as a share of llama-quantize's. Lower is better"
-    )
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.set_xticks([])
+    axes.set_xlabel("KL divergence from the source, at no greater size. Lower is better.")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "weightmill"}):
         figure.savefig(path, metadata={"Date": None})
 
