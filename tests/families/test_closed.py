@@ -109,7 +109,8 @@ def test_a_tied_head_that_differs_is_kept(tmp_path, family, head):
 def test_a_tie_that_is_planned_before_a_download_is_checked(tmp_path):
     tied = tiny_model("llama", tmp_path / "tied", tie_word_embeddings=True)
     state = weights_of(tied)
-    state["lm_head.weight"] = state["model.embed_tokens.weight"] + 1
+    state["lm_head.weight"] = state["model.embed_tokens.weight"].clone()
+    state["lm_head.weight"][5] += 1  # The first and the last row are compared before the download.
     checkpoint = opened(with_weights(tied, tmp_path / "source", state))
     checkpoint = replace(checkpoint, remote={"model.safetensors": "model.safetensors"})
     (check,) = read_decoder(checkpoint, checkpoint.tensors).checks

@@ -88,8 +88,8 @@ def test_the_config_alone_gives_the_files_tensors(source_of, name):
     bare = replace(checkpoint, tensors={})
     with losses.accepting(losses.LOSSES):
         real = draft_of(checkpoint, checkpoint.tensors, task=ROWS[name].settings.get("task"))
-        pools = any(key.endswith("pooling_type") for key in real.writer.kv_data[0])
-        task = "embed" if pools else "generate"
+        tasks = registry.family_of(checkpoint)[0].tasks
+        task = "embed" if real.task == "embed" or "generate" not in tasks else "generate"
         expected = draft_of(bare, registry.expected_tensors(bare, task), task=task)
     layers = [{n: t.shape for n, t in f.tensors.items() if "blk." in n} for f in (real, expected)]
     assert layers[0] and layers[0] == layers[1]

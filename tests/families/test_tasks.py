@@ -311,6 +311,23 @@ def test_a_real_model_embeds_as_in_transformers(tmp_path, name, capfd):
         assert vector @ theirs / np.linalg.norm(vector) / np.linalg.norm(theirs) > 0.9995
 
 
+@pytest.mark.parametrize("damaged", [b"3.0 3.0 4.0\n", b"3.0 4.04.0\n", b"3.0 4."])
+def test_a_vector_that_llama_cpps_exit_damaged_is_asked_for_again(monkeypatch, damaged):
+    rest = b"5.0 6.0\n7.0 8.0\n"
+    answers = [b"", b"1.0 2.0\n" * 3 + damaged, b"3.0 4.0\n" + rest]
+    monkeypatch.setattr(llama_cpp, "_run", lambda *_: answers.pop(0))
+    vectors = llama_cpp.embed(None, "abcde")
+    assert vectors.tolist() == [[1, 2], [1, 2], [1, 2], [3, 4], [5, 6]]
+
+
+@pytest.mark.hub
+def test_more_vectors_than_llama_cpp_logs_before_it_exits(tmp_path):
+    require(llama_cpp.EMBED)
+    path = build(tmp_path, "model.gguf", source="sentence-transformers/all-MiniLM-L6-v2")
+    vectors = llama_cpp.embed(path, TEXTS * 80)
+    np.testing.assert_allclose(vectors, np.tile(llama_cpp.embed(path, TEXTS), (80, 1)), atol=0.01)
+
+
 @pytest.mark.hub
 def test_a_real_reranker_keeps_the_order(tmp_path, capfd):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer

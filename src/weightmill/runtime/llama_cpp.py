@@ -4,10 +4,13 @@ import json
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +30,9 @@ _TIMEOUT_SECONDS = 3600
 _LOG_LINES_SHOWN = 6
 _BETWEEN_TEXTS, _INSIDE_PAIRS = "<#text#>", "<#pair#>"
 _TEMPLATE_TOKENS = 256  # room for a reranker's template around each pair
-_MOST_ATTEMPTS = 5
+_FEWEST_ATTEMPTS, _RETRYING_SECONDS = 5, 20
+_FEWEST_ROWS = 3  # of vectors, so that a damaged one is outvoted
+_NUMBER = re.compile(rb"-?(\d+\.\d+|nan|inf)")
 _BATCH_STEP = 256  # a current llama-embedding aborts unless its batch is a multiple of this
 # Exact attention, so that what is measured is the file's error and not the runtime's.
 _EXACT = {
@@ -143,17 +148,37 @@ def _pooled(model: Path, texts: Sequence[str], room: int, threads: int) -> Array
         "--embd-output-format": "raw",
     }
     room += -room % _BATCH_STEP
-    with _prompted(_BETWEEN_TEXTS.join(texts), room, threads) as (_, arguments):
-        # The numbers come from a logging thread that the program does not wait for at its exit.
-        for _attempt in range(_MOST_ATTEMPTS):
-            printed = _run(EMBED, model, [*arguments, *_words(options), "--no-warmup"])
-            rows = [line.split() for line in printed.split(b"\n")[:-1] if line]
-            if len(rows) >= len(texts):
-                break
-    if len(rows) != len(texts):
-        cause = ": the file names no pooling" if len(rows) > len(texts) else ""
-        raise WeightmillError(f"{EMBED} gave {len(rows)} vectors for {len(texts)} texts{cause}.")
-    return np.array(rows, np.float32)
+
+    def first_rows(asked: Sequence[str]) -> list[list[bytes]]:
+        with _prompted(_BETWEEN_TEXTS.join(asked), room, threads) as (_, arguments):
+            for _attempt in _attempts():
+                printed = _run(EMBED, model, [*arguments, *_words(options), "--no-warmup"])
+                if len(rows := _sound_rows(printed)) > len(asked):
+                    raise WeightmillError(f"{EMBED} pooled no text: the file names no pooling.")
+                if rows:
+                    return rows
+        raise WeightmillError(f"{EMBED} printed no vector with {model}.")
+
+    vectors: list[list[bytes]] = []
+    while left := texts[len(vectors) :]:
+        vectors += first_rows([*left, *left[:1] * (_FEWEST_ROWS - len(left))])
+    return np.array(vectors[: len(texts)], np.float32)
+
+
+def _sound_rows(printed: bytes) -> list[list[bytes]]:
+    """The numbers are logged. The program's exit cuts them short, and may print one twice."""
+    rows = [line.split() for line in printed.split(b"\n")[:-1] if line]
+    if len(rows) < _FEWEST_ROWS:
+        return []
+    width = statistics.mode(map(len, rows))
+    return list(takewhile(lambda row: len(row) == width and all(map(_NUMBER.fullmatch, row)), rows))
+
+
+def _attempts() -> Iterator[int]:
+    """llama.cpp logs from a thread that it does not wait for. A busy machine loses most lines."""
+    number, end = 0, time.monotonic() + _RETRYING_SECONDS
+    while number < _FEWEST_ATTEMPTS or time.monotonic() < end:
+        yield (number := number + 1)
 
 
 def _room(text: str) -> int:
@@ -176,8 +201,7 @@ def _words(options: Mapping[str, object]) -> list[str]:
 
 
 def _run(program: str, model: Path, arguments: list[str], stdin: bytes = b"") -> bytes:
-    # llama.cpp logs from a thread that it does not wait for, so the cause of a failure may be lost.
-    for _attempt in range(_MOST_ATTEMPTS):
+    for _attempt in _attempts():  # until a failure has printed its cause
         done = _started(program, model, arguments, stdin)
         if done.returncode == 0:
             return done.stdout
