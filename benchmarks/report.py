@@ -21,13 +21,16 @@ KERNEL = "Kernel: "
 
 
 def hardware() -> str:
-    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    about = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"model name\s*: (.+)", about)
+    vectors = " with AVX-512" if "avx512f" in about else " with AVX2" if "avx2" in about else ""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("snakemake", "numpy", "torch", "mlx")
     )
     return (
-        f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{model[1] if model else platform.machine()}{vectors}, "
+        f"{len(os.sched_getaffinity(0))} cores, "
         f"{memory / 2**30:.0f} GiB of memory, Linux, Python {platform.python_version()}, "
         f"{libraries}, {'C' if active() == 'c' else 'NumPy'} kernels"
     )

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, command_line
 from benchmarks.published import FAMILIES, download
 from benchmarks.rows import Row, memory_row, peer_row
 from weightmill.sources.checkpoints.safetensors import read_header
@@ -35,7 +35,7 @@ def vllm(bench: Bench) -> list[Row]:
     names = {scheme: f"granite-4.0-350m to {scheme}" for scheme in SCHEMES}
     for repeat in range(bench.repeats):
         for scheme, name in names.items():
-            bench.build(name, source, "vllm", scheme=scheme)
+            bench.fresh(name, source, command_line(source, "vllm", scheme=scheme), " 0 of ")
             if repeat >= bench.slow_repeats:
                 continue
             ignore = json.loads((ours / "config.json").read_text())["quantization_config"]["ignore"]
