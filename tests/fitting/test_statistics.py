@@ -81,7 +81,7 @@ def test_a_cost_foretells_the_divergence(llama, tmp_path):
     "name",
     [
         *("gemma3 nested", "mistral_consolidated", "deepseek_v3", "gpt_oss"),
-        *("qwen3_5_moe_text", "granitemoehybrid", "lfm2"),
+        *("qwen3_5_moe_text", "granitemoehybrid", "lfm2", "llama4_text"),
     ],
 )
 def test_every_matrix_of_the_file_is_found(name, tmp_path):

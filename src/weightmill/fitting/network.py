@@ -31,9 +31,7 @@ class Network:
     def __init__(self, config: Mapping[str, Any], saved: Mapping[str, Tensor], device: str) -> None:
         self.device = _device(device)
         self.model = _empty_model(config, _fastest_type(self.device))
-        self.body = self.model.get_decoder()
-        lists = [each for each in self.body.modules() if isinstance(each, torch.nn.ModuleList)]
-        self.layers = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
+        self.body, self.layers = _body_and_layers(self.model)
         paths = {module: f"{name}." for name, module in self.model.named_modules()}
         self._prefix, self._body_prefix = paths[self.layers], paths[self.body]
         self.missing: set[str] = set()  # from the layers that have been read
@@ -143,6 +141,15 @@ class Network:
         buffers = dict(self.model.named_non_persistent_buffers())
         self._assign({name: torch.zeros_like(b, device=self.device) for name, b in buffers.items()})
         self.model.initialize_weights()
+
+
+def _body_and_layers(model: Any) -> tuple[Any, torch.nn.ModuleList]:
+    """The body is the innermost model around the layers. Llama 4's decoder has a head too."""
+    modules = list(model.get_decoder().modules())
+    lists = [each for each in modules if isinstance(each, torch.nn.ModuleList)]
+    layers = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
+    models = (each for each in reversed(modules) if isinstance(each, transformers.PreTrainedModel))
+    return next((each for each in models if layers in each.modules()), modules[0]), layers
 
 
 def _in_counting_order(key: str) -> list[str]:

@@ -1,7 +1,10 @@
 """Which type each tensor of a fitted file gets: the least expected divergence within a size."""
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from statistics import median
 from typing import NamedTuple
 
 from weightmill.gguf_types import ENCODINGS
@@ -15,6 +18,8 @@ _ONLY_SMALL_BLOCKS = ("q4_0", "q4_1", "q5_1")
 _GRID_PENALTY = 1.1
 # A tensor with this share of the room is too large a step to leave to the greedy order.
 _LUMP = 1 / 16
+
+Costs = Mapping[str, float]  # by type
 
 
 class Option(NamedTuple):
@@ -30,7 +35,7 @@ def choices(cols: int) -> tuple[str, ...]:
     return (*_ONLY_SMALL_BLOCKS, *_SMALL_BLOCKS) if cols % 32 == 0 else ()
 
 
-def estimated(costs: Mapping[str, float], encoding: str) -> float:
+def estimated(costs: Costs, encoding: str) -> float:
     """For a type that was not measured, from the nearest that was. A bit halves the error."""
     if encoding in costs or not costs:
         return costs.get(encoding, 0.0)
@@ -38,6 +43,24 @@ def estimated(costs: Mapping[str, float], encoding: str) -> float:
     nearest = min(costs, key=lambda each: abs(ENCODINGS[each].bits - bits))
     # In halves of a bit, as the last digit of a fractional power varies with the C library.
     return costs[nearest] * 2.0 ** round(2 * (ENCODINGS[nearest].bits - bits))
+
+
+def assumed_costs(measured: Mapping[str, Costs], counts: Mapping[str, int]) -> dict[str, Costs]:
+    """For the tensors that no gradient reached. `counts` has every tensor's number of values.
+
+    Each matters as much as the median tensor, and each of its values at least as the median value.
+    So a large one gets the bits that most values get, and does not pay for all the others.
+    """
+    known = [(costs["q8_0"], counts[name]) for name, costs in measured.items() if "q8_0" in costs]
+    known = sorted(known, key=lambda each: each[0] / each[1]) or [(0.0, 1)]
+    running = list(accumulate(count for _, count in known))
+    cost, count = known[bisect_left(running, running[-1] / 2)]
+    of_tensor = median(cost for cost, _ in known)
+    return {
+        name: {"q8_0": max(of_tensor, cost / count * counts[name])}
+        for name in counts
+        if name not in measured
+    }
 
 
 def allocate(options: Mapping[str, Sequence[Option]], room: int) -> dict[str, Option]:

@@ -5,13 +5,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from statistics import median
 
 from gguf import GGUFValue, GGUFValueType, Keys
 
 from weightmill.configuration.values import parse_size
 from weightmill.errors import WeightmillError
-from weightmill.formats.gguf.allocation import Option, allocate, choices, estimated
+from weightmill.formats.gguf.allocation import (
+    Costs,
+    Option,
+    allocate,
+    assumed_costs,
+    choices,
+    estimated,
+)
 from weightmill.formats.gguf.encodings import (
     MOST_VALUES,
     encodings,
@@ -37,8 +43,6 @@ TYPE, TENSORS, COSTS = "quantize.fit.type", "quantize.fit.tensors", "quantize.fi
 # What general.file_type may say of a size. Every reader of GGUF knows these.
 _USUAL = ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "q5_k_m", "q6_k", "q8")
 _SIGNS_KEPT = 2048
-
-Costs = Mapping[str, float]  # by type
 
 
 def fitted_file(sources: Sources, settings: Settings, model: GgufModel, mix: GgufFile) -> GgufFile:
@@ -98,10 +102,9 @@ def _check_shapes(statistics: Statistics, model: GgufModel) -> None:
 def _options(
     model: GgufModel, mix: GgufFile, settings: Settings, measured: Mapping[str, Costs]
 ) -> dict[str, list[Option]]:
-    """A tensor that was not measured is taken to matter as much as the median one."""
     pins, exact = forced_encodings(model, settings.tensor_types), exact_encodings(model)
-    typical = {"q8_0": median([costs["q8_0"] for costs in measured.values() if costs] or [0.0])}
-    options = {}
+    counts = {tensor.name: math.prod(tensor.shape) for tensor in quantisable(model)}
+    options, assumed = {}, assumed_costs(measured, counts)
     for tensor in quantisable(model):
         name, cols, is_measured = tensor.name, tensor.shape[-1], tensor.name in measured
         if name in pins:
@@ -114,7 +117,7 @@ def _options(
         else:
             names = [e for e in choices(cols) if is_measured or not ENCODINGS[e].needs_matrix]
             names.append("bf16" if exact[name] == "bf16" else "f16")
-        costs = measured.get(name, typical)
+        costs = measured[name] if is_measured else assumed[name]
         options[name] = [
             Option(
                 _padded(tensor, each, mix), 0.0 if each in FLOATS else estimated(costs, each), each
