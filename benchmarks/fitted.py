@@ -40,7 +40,7 @@ class Work:
     threads: int
 
     def run(self, step: str, *command: object) -> dict[str, float]:
-        """The command's wall and CPU seconds and its peak memory. Its output is in STEP.log."""
+        """The command's CPU seconds and its peak memory. Its output is in STEP.log."""
         record, log = self.folder / f"{step}.json", self.folder / f"{step}.log"
         if not record.exists():
             print(step, file=sys.stderr)
@@ -51,7 +51,7 @@ class Work:
                 sys.exit(f"{step} failed. See {log}.")
             record.write_bytes(done.stdout)
         cost = json.loads(record.read_bytes())
-        return {key: round(cost[key], 2) for key in ("wall", "cpu", "memory") if key in cost}
+        return {key: round(cost[key], 2) for key in ("cpu", "memory")}
 
     def build(self, step: str, target: str, *settings: str) -> dict[str, float]:
         """Into a folder that has the step's name."""
