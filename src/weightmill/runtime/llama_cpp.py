@@ -161,7 +161,7 @@ def _pooled(model: Path, texts: Sequence[str], room: int, threads: int) -> Array
 
     vectors: list[list[bytes]] = []
     while left := texts[len(vectors) :]:
-        vectors += first_rows([*left, *left[:1] * (_FEWEST_ROWS - len(left))])
+        vectors += first_rows([*left, *[left[0]] * (_FEWEST_ROWS - len(left))])
     return np.array(vectors[: len(texts)], np.float32)
 
 
