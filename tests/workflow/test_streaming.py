@@ -13,6 +13,7 @@ import torch
 from checkpoint_forms import weights_of, with_weights
 from mock_hub import serving
 from models import tiny_model
+from packed_models import PACKINGS, repacked
 from projects import assert_published, refusal
 from safetensors.torch import save_file
 from support import build, command, finish, plan, sha256, snakemake, start
@@ -133,6 +134,19 @@ def test_tensors_whose_parts_lie_in_several_shards(hub, tmp_path, target):
     assert set(fetched(hub).values()) == {1}
     local = build(tmp_path / "local", target, source=source)
     assert assert_published(output) == assert_published(local)
+
+
+@pytest.mark.parametrize("kind", ["nf4-double", "gptq4-sym", "w4a16"])
+def test_packed_weights_whose_parts_lie_in_several_shards(hub, tmp_path, kind):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+    repacked(tiny_model("llama", tmp_path / "clean", **sizes), tmp_path / "source", *PACKINGS[kind])
+    hub.publish(REPO, source := sharded(tmp_path / "source", 9))
+    settings = {"dtype": "q4_0", "model_name": "tiny"}
+    output = build(tmp_path, "model.gguf", **settings, **STREAMED)
+    assert set(fetched(hub).values()) == {1}
+    assert sha256(output) == sha256(
+        build(tmp_path / "local", "model.gguf", source=source, **settings)
+    )
 
 
 def test_an_adapter_and_every_type_of_a_release_take_one_pass(hub, source, tmp_path):
