@@ -23,8 +23,6 @@ ENDS = -1  # as the number of a layer: all that lies outside the layers
 Weights = dict[str, torch.Tensor]  # by transformers' names
 
 # These would have transformers fetch code, or expect packed weights.
-_UNWANTED = {"auto_map", "quantization_config", "compression_config", "quantization"}
-_UNWANTED |= {f"{dash}{key}_implementation" for dash in ("", "_") for key in ("attn", "experts")}
 
 
 class Network:
@@ -196,7 +194,7 @@ def _empty_model(saved: Mapping[str, Any], dtype: torch.dtype) -> Any:
             f"Statistics are measured in transformers, which has no model of the type {kind!r}. "
             "Upgrade it, or choose a named type such as q4_k_m."
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(_plain(saved))
+    config = transformers.CONFIG_MAPPING[kind].from_dict(saved)
     auto: Any = transformers.AutoModelForCausalLM
     # Some text models are listed only among those that take pictures.
     sees = config.sub_configs or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -207,13 +205,3 @@ def _empty_model(saved: Mapping[str, Any], dtype: torch.dtype) -> Any:
             config, dtype=dtype, experts_implementation="eager", trust_remote_code=False
         )
     return model.eval().requires_grad_(False)
-
-
-def _plain(saved: Any) -> Any:
-    if isinstance(saved, list):
-        return list(map(_plain, saved))
-    if not isinstance(saved, Mapping):
-        return saved
-    if saved.keys() == {"__float__"}:  # as transformers saves an infinity
-        return float(saved["__float__"])
-    return {key: _plain(value) for key, value in saved.items() if key not in _UNWANTED}

@@ -1,6 +1,6 @@
 """The inputs of one model, opened when a format asks for them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from weightmill.settings import Settings
 from weightmill.sources.checkpoints import wrappers
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, DamagedShards, is_consolidated
 from weightmill.sources.checkpoints.names import ADAPTER_CONFIG, adapter_weights
-from weightmill.sources.checkpoints.open import open_checkpoint, with_file
+from weightmill.sources.checkpoints.open import Wanted, open_checkpoint, with_file
 from weightmill.sources.checkpoints.packings.fp4 import with_blocks_widened
 from weightmill.sources.checkpoints.packings.unpack import CODES
 from weightmill.sources.checkpoints.plain import plain_weights
@@ -29,8 +29,6 @@ from weightmill.tensors.recipes.views import transpose
 
 if TYPE_CHECKING:
     from weightmill.models.decoder.model import Decoder
-
-Wanted = Callable[[Mapping[str, Any], Sequence[str]], Collection[str]]
 
 
 def _traits(config: Mapping[str, Any]) -> Traits:

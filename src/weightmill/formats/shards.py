@@ -81,6 +81,11 @@ def placement(checkpoint: Checkpoint, weights: Mapping[str, Tensor]) -> dict[str
     return placed
 
 
+def shard_name(number: int, count: int) -> str:
+    """As transformers names them, counting from 1."""
+    return f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
+
+
 def index_name(checkpoint: Checkpoint) -> str | None:
     return next((name for name in checkpoint.companions if name.endswith(INDEX_SUFFIX)), None)
 

@@ -146,20 +146,16 @@ def read_whisper(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Whisp
     )
 
 
-def _small_file(checkpoint: Checkpoint, name: str) -> Mapping[str, Any]:
-    return read_json(checkpoint.companions[name]) if name in checkpoint.companions else {}
-
-
 def _front_end(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    nested = _small_file(checkpoint, "processor_config.json").get("feature_extractor")
+    nested = checkpoint.document("processor_config.json").get("feature_extractor")
     if isinstance(nested, dict):
         return nested
-    return _small_file(checkpoint, "preprocessor_config.json")
+    return checkpoint.document("preprocessor_config.json")
 
 
 def _generation_ids(checkpoint: Checkpoint) -> list[tuple[str, int]]:
     """What transformers prompts with, which tells even where the tokenizer lists no such token."""
-    generation = _small_file(checkpoint, "generation_config.json")
+    generation = checkpoint.document("generation_config.json")
     pairs = [("<|notimestamps|>", generation.get("no_timestamps_token_id"))]
     if isinstance(tasks := generation.get("task_to_id"), dict):
         pairs += [(f"<|{task}|>", id_) for task, id_ in tasks.items()]

@@ -1,6 +1,5 @@
 """How large a release's models are, and the memory that they take to run."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -35,10 +34,6 @@ def file_bytes(files: Files) -> int:
 def tensor_bytes(files: Files) -> int:
     pieces = (piece for layout in files.values() for piece in layout)
     return sum(nbytes(piece) for piece in pieces if not isinstance(piece, bytes | Export))
-
-
-def count_weights(model: GgufModel) -> int:
-    return sum(math.prod(tensor.shape) for tensor in model.tensors)
 
 
 def named_peer(

@@ -88,7 +88,7 @@ def _folder(sources: Sources, settings: Settings) -> Folder:
         task=task,
         opening="\n\n".join(blocks),
         limits=(*caveats(sources, models), *_versions(sources, source, bool(seeing))),
-        models=tuple(_summaries(settings, batches, peers, sizes.count_weights(model))),
+        models=tuple(_summaries(settings, batches, peers, model.weight_count)),
         projector=min(seeing[0].files) if seeing else None,
         has_matrix=settings.imatrix is not None,
         has_template=Keys.Tokenizer.CHAT_TEMPLATE in fields,

@@ -9,7 +9,6 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.tokenizers.vocabulary import TokenType
 from weightmill.text import decoded
 from weightmill.verification.fields import ABSENT, departure
@@ -38,12 +37,10 @@ class Declared:
 
 
 def declared_by(checkpoint: Checkpoint) -> Declared:
-    def document(name: str) -> Mapping[str, Any]:
-        return read_json(checkpoint.companions[name]) if name in checkpoint.companions else {}
-
-    options, generation = document("tokenizer_config.json"), document("generation_config.json")
+    options = checkpoint.document("tokenizer_config.json")
+    generation = checkpoint.document("generation_config.json")
     # transformers reads the older file only if the newer one has no table of added tokens.
-    older = document("special_tokens_map.json")
+    older = checkpoint.document("special_tokens_map.json")
     named = {**older, **options} if "added_tokens_decoder" in options else {**options, **older}
     names = {
         key.removesuffix("_token"): text
@@ -63,7 +60,8 @@ def declared_by(checkpoint: Checkpoint) -> Declared:
         *names.values(),
         *(each["content"] for each in added.values() if each.get("special")),
     }
-    stated = options.get("chat_template") or document("chat_template.json").get("chat_template")
+    stated = options.get("chat_template")
+    stated = stated or checkpoint.document("chat_template.json").get("chat_template")
     templates = _templates(checkpoint, stated)
     return Declared(
         names, ids, special, templates, options, generation, {**configs[0], **configs[1]}

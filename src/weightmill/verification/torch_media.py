@@ -9,8 +9,6 @@ import transformers
 
 from weightmill.dtypes import Array
 
-RATE = 16_000
-
 
 def picture_inputs(model: Any, pixels: Array) -> dict[str, torch.Tensor]:
     """What the image processor makes of normalised pixels, (height, width, 3), without resizing.

@@ -21,7 +21,7 @@ from weightmill.formats.vllm.config import scheme_in
 from weightmill.models.reading.registry import for_transformers, own_layout
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
 from weightmill.sources.checkpoints.files import read_json
-from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS, has_mxfp4
+from weightmill.sources.checkpoints.fp8 import has_mxfp4
 from weightmill.sources.checkpoints.mtp import text_config
 from weightmill.sources.checkpoints.names import (
     ADAPTER_CONFIG,
@@ -36,13 +36,7 @@ from weightmill.verification.checks import NotRun
 from weightmill.verification.prompts import MOST_TOKENS
 from weightmill.verification.widening import Product
 
-# A config may name a kernel on the hub as its attention or its experts, which is code to run.
 IMPLEMENTATIONS = {"attn_implementation": "eager", "experts_implementation": "eager"}
-UNWANTED = {
-    *CONFIG_KEYS,
-    "auto_map",
-    *(dash + key for key in IMPLEMENTATIONS for dash in ("", "_")),
-}
 MOST_WEIGHTS_PER_ELEMENT = 2  # as in MXFP4
 PEFT_PREFIX = "base_model.model."
 FP8_TYPES = {
@@ -218,17 +212,7 @@ def _config(saved: Mapping[str, Any]) -> Any:
     kind = saved.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise NotRun(f"transformers has no model of the type {kind!r}, and no model's code is run")
-    return transformers.CONFIG_MAPPING[kind].from_dict(_without_code(saved), **IMPLEMENTATIONS)
-
-
-def _without_code(saved: Any) -> Any:
-    if isinstance(saved, list):
-        return list(map(_without_code, saved))
-    if not isinstance(saved, Mapping):
-        return saved
-    if saved.keys() == {"__float__"}:  # as transformers saves an infinity
-        return float(saved["__float__"])
-    return {key: _without_code(value) for key, value in saved.items() if key not in UNWANTED}
+    return transformers.CONFIG_MAPPING[kind].from_dict(saved, **IMPLEMENTATIONS)
 
 
 def _mxfp4(config: Any, saved: Mapping[str, Any]) -> Any:

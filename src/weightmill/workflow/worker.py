@@ -26,7 +26,6 @@ from weightmill.workflow_files import STATE, WORKFLOW
 VARIABLE = "WEIGHTMILL_WORKER"  # names its socket from the working folder, or is OFF
 OFF = "off"
 JOBS = ("planning", "drafting", "steps", "link", "publish")
-MOST_THREADS = 16
 LONGEST_MESSAGE = 1 << 20
 
 
@@ -98,6 +97,7 @@ def serve(descriptor: int, edited: str, targets: list[str]) -> None:
     gc.disable()
     if edited and os.fork() == 0:
         from weightmill.workflow.build import Build
+        from weightmill.workflow.resources import MOST_THREADS
         from weightmill.workflow.source import hash_checkpoint
 
         os.close(descriptor)

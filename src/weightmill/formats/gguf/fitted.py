@@ -141,7 +141,7 @@ def _room(
     least = taken + sum(option.nbytes for option in smallest.values())
     asked = _asked(model, mix, settings.dtype)
     if asked < least:
-        bits = math.ceil(Fraction(800 * least, _count(model))) / 100
+        bits = math.ceil(Fraction(800 * least, model.weight_count)) / 100
         pinned = " with these tensor_types" if settings.tensor_types else ""
         raise WeightmillError(
             f"dtype={settings.dtype} allows {asked:,} bytes, and the smallest file of this model"
@@ -169,7 +169,7 @@ def _asked(model: GgufModel, mix: GgufFile, dtype: str) -> int:
         # Some mixes are smaller with an importance matrix, and some without.
         return min(_named_size(model, mix, size, has_matrix) for has_matrix in (False, True))
     if size.endswith("bpw"):
-        return int(Fraction(size.removesuffix("bpw")) * _count(model) / 8)
+        return int(Fraction(size.removesuffix("bpw")) * model.weight_count / 8)
     return parse_size(size) or 0
 
 
@@ -183,10 +183,6 @@ def _nominal(model: GgufModel, mix: GgufFile, dtype: str, size: int) -> str:
     if dtype.removeprefix("fit-") in GGUF_DTYPES:
         return dtype.removeprefix("fit-")
     return min(_USUAL, key=lambda each: abs(_named_size(model, mix, each, True) - size))
-
-
-def _count(model: GgufModel) -> int:
-    return sum(math.prod(tensor.shape) for tensor in model.tensors)
 
 
 def _padded(tensor: Placed, encoding: str, file: GgufFile) -> int:

@@ -1,5 +1,6 @@
 """What a GGUF file holds, before its tensors are given their types."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -23,3 +24,7 @@ class GgufModel:
     named_tokens: Mapping[str, str] = field(default_factory=dict)
     newer: bool = False  # whether it needs a newer llama.cpp than build 9222
     alone: str | None = None  # the warning for a file that comes without its projector
+
+    @property
+    def weight_count(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors)

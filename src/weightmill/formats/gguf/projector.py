@@ -21,7 +21,6 @@ from weightmill.models.vision.projectors import PROJECTORS
 from weightmill.models.vision.tower import CHANNELS, Projector, Source
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.sources.tokenizers.vocabulary import Vocabulary
 from weightmill.tensors.recipes.tensor import Tensor
@@ -82,12 +81,8 @@ def drafted_projector(sources: Sources) -> Draft:
 
 def image_processor(source: Checkpoint) -> Mapping[str, Any]:
     """transformers 5 saves it inside the processor's file, and reads that first."""
-    inner = _document(source, "processor_config.json").get("image_processor")
-    return inner if isinstance(inner, dict) else _document(source, "preprocessor_config.json")
-
-
-def _document(source: Checkpoint, name: str) -> Mapping[str, Any]:
-    return read_json(source.companions[name]) if name in source.companions else {}
+    inner = source.document("processor_config.json").get("image_processor")
+    return inner if isinstance(inner, dict) else source.document("preprocessor_config.json")
 
 
 def _is_in(projector: Projector, name: str) -> bool:
@@ -112,7 +107,7 @@ def _source(
     return Source(
         config=config,
         vision=fields(config.section("vision_config").values, "vision_config", projector.defaults),
-        processor=fields(_document(source, "processor_config.json"), "The processor", {}),
+        processor=fields(source.document("processor_config.json"), "The processor", {}),
         images=fields(image_processor(source), "The image processor", projector.images),
         width=width,
         embedding=embedding,

@@ -60,7 +60,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     runs, batches = safetensors.split(members, SHARD_BYTES), []
     weight_map: dict[str, str] = {}
     for number, run in enumerate(runs, 1):
-        file = f"model-{number:05}-of-{len(runs):05}.safetensors" if runs[1:] else shards.SINGLE
+        file = shards.shard_name(number, len(runs))
         ordered = safetensors.in_order(run)
         pieces = [piece for member in ordered for piece in data[member.name]]
         checks = model.checks if number == 1 else ()

@@ -53,7 +53,7 @@ def describe(sources: Sources, settings: Settings) -> Folder:
     runs, batches = safetensors.split(members, SHARD_BYTES), []
     weight_map: dict[str, str] = {}
     for number, run in enumerate(runs, 1):
-        file = f"model-{number:05}-of-{len(runs):05}.safetensors" if runs[1:] else shards.SINGLE
+        file = shards.shard_name(number, len(runs))
         batches.append(Batch(file, {file: safetensors.layout(run, metadata)}))
         weight_map |= {member.name: file for member in run}
     files[shards.INDEX] = shards.index(checkpoint, weight_map, sum(nbytes(m.data) for m in members))

@@ -31,6 +31,7 @@ from weightmill.models.reading.wrapper import (
     in_towers,
 )
 from weightmill.sources.checkpoints.checkpoint import Checkpoint, is_consolidated
+from weightmill.sources.checkpoints.fp8 import CONFIG_KEYS
 from weightmill.sources.tokenizers.load import read_vocabulary
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -43,6 +44,9 @@ FAMILIES = tuple(
 )
 # The file for Mistral's own layout, which has params.json in place of config.json.
 CONSOLIDATED = "mistral_consolidated"
+# A config may name a kernel on the hub as its attention or its experts, which is code to run.
+_KERNELS = [f"{dash}{key}_implementation" for dash in ("", "_") for key in ("attn", "experts")]
+_UNWANTED = {*CONFIG_KEYS, "quantization", "auto_map", *_KERNELS}
 NATIVE = "parlz_gpt_moe"  # which a .pap header describes, and transformers lacks
 
 
@@ -53,12 +57,22 @@ def load_family(model_type: str) -> Family | Wrapper:
 
 
 def for_transformers(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The config under the model_type by which transformers computes the model."""
+    """The config of the unquantised model, without code, under the model_type that computes it."""
     kind = config.get("model_type")
     table = load_family(kind) if kind in FAMILIES else None
     if isinstance(table, Family) and table.computed_as:
-        return {**config, "model_type": table.computed_as}
-    return config
+        config = {**config, "model_type": table.computed_as}
+    return dict(_without_code(config))
+
+
+def _without_code(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return list(map(_without_code, saved))
+    if not isinstance(saved, Mapping):
+        return saved
+    if saved.keys() == {"__float__"}:  # as transformers saves an infinity
+        return float(saved["__float__"])
+    return {key: _without_code(value) for key, value in saved.items() if key not in _UNWANTED}
 
 
 @cache

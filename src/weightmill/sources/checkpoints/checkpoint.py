@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from weightmill.errors import Problems, WeightmillError
+from weightmill.sources.checkpoints.files import read_json
 from weightmill.sources.checkpoints.names import PARAMS
 from weightmill.tensors.recipes.tensor import Tensor
 
@@ -42,6 +43,10 @@ class Checkpoint:
     samples: Mapping[str, bytes] = field(default_factory=dict)  # see samples.py
     # What the files hold beside these tensors, such as a value head: a name of each kind.
     left_out: Mapping[str, str] = field(default_factory=dict)
+
+    def document(self, name: str) -> dict[str, Any]:
+        """The JSON object in one of the companions, or an empty one if there is no such file."""
+        return read_json(self.companions[name]) if name in self.companions else {}
 
 
 def is_consolidated(checkpoint: Checkpoint) -> bool:

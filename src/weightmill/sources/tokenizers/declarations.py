@@ -9,7 +9,7 @@ from typing import Any
 from weightmill.errors import WeightmillError, warn
 from weightmill.models.reading.conventions import implied_tokenizer
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import read_json, reading
+from weightmill.sources.checkpoints.files import reading
 from weightmill.text import decoded
 
 LARGEST_FILE = 128 << 20
@@ -100,11 +100,8 @@ def added_token(entry: Mapping[str, Any]) -> Added:
 
 
 def read_declarations(checkpoint: Checkpoint) -> Declarations:
-    def document(name: str) -> Mapping[str, Any]:
-        return read_json(checkpoint.companions[name]) if name in checkpoint.companions else {}
-
-    options = document("tokenizer_config.json")
-    named = {**options, **document("special_tokens_map.json")}
+    options = checkpoint.document("tokenizer_config.json")
+    named = {**options, **checkpoint.document("special_tokens_map.json")}
     if "added_tokens_decoder" in options:  # The newer spelling, which then has the last word.
         named.update(options)
     with well_formed(f"tokenizer_config.json or special_tokens_map.json in {checkpoint.label}"):
@@ -121,13 +118,13 @@ def read_declarations(checkpoint: Checkpoint) -> Declarations:
         }
         templates = _templates(options.get("chat_template"))
     with well_formed(f"added_tokens.json in {checkpoint.label}"):
-        for content, number in document("added_tokens.json").items():
+        for content, number in checkpoint.document("added_tokens.json").items():
             special = content in special_names
             added.setdefault(int(number), Added(as_text(content), special, not special))
     for name in ("chat_template.json", "processor_config.json"):
         with well_formed(f"{name} in {checkpoint.label}"):
-            templates = templates or _templates(document(name).get("chat_template"))
-    generation = document("generation_config.json")
+            templates = templates or _templates(checkpoint.document(name).get("chat_template"))
+    generation = checkpoint.document("generation_config.json")
     configs = [checkpoint.config, generation]
     if isinstance(text := checkpoint.config.get("text_config"), dict):
         stated = {key for config in configs for key in config if config[key] is not None}

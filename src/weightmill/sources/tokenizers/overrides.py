@@ -20,7 +20,7 @@ from weightmill.errors import WeightmillError
 from weightmill.losses import LOSSES, accepting
 from weightmill.settings import Settings
 from weightmill.sources.checkpoints.checkpoint import Checkpoint
-from weightmill.sources.checkpoints.files import read_json, reading
+from weightmill.sources.checkpoints.files import reading
 from weightmill.sources.checkpoints.names import CONFIG, is_vocabulary
 from weightmill.sources.tokenizers import patterns
 from weightmill.sources.tokenizers.chat import QUESTION, Unrenderable, example_prompt
@@ -116,7 +116,7 @@ def _with_adapters_word(source: Checkpoint, base: Checkpoint, adapter: Checkpoin
     if not any(map(is_vocabulary, adapter.companions)):
         # Its files then only amend the base's, which must not outrank them.
         if _OPTIONS in adapter.companions:
-            source = _with_json(source, _OPTIONS, {**_document(base, _OPTIONS), **own.options})
+            source = _with_json(source, _OPTIONS, {**base.document(_OPTIONS), **own.options})
         source = _with_roles(source, own.roles)
         if own.chat_templates:
             source = _with_templates(source, own.chat_templates)
@@ -155,7 +155,7 @@ def _with_templates(source: Checkpoint, templates: Mapping[str, str]) -> Checkpo
     }
     source = replace(source, companions=kept)
     for name in (_OPTIONS, _PROCESSOR):
-        document = _document(source, name)
+        document = source.document(name)
         document.pop("chat_template", None)
         source = _with_json(source, name, document)
     for name, text in templates.items():
@@ -175,13 +175,13 @@ def _with_eos(source: Checkpoint, name: str) -> Checkpoint:
 def _with_roles(source: Checkpoint, roles: Mapping[str, str]) -> Checkpoint:
     for file in {_OPTIONS} | (source.companions.keys() & {_OLDER_OPTIONS}):
         named = {f"{role}_token": name for role, name in roles.items()}
-        source = _with_json(source, file, _document(source, file) | named)
+        source = _with_json(source, file, source.document(file) | named)
     return source
 
 
 def _stopping_at(source: Checkpoint, eos: int, vocabulary: Vocabulary) -> Checkpoint:
     """transformers' generate() stops only at the ids of generation_config.json."""
-    generation = _document(source, _GENERATION)
+    generation = source.document(_GENERATION)
     if _GENERATION not in source.companions:  # It then takes the place of config.json's ids.
         keys = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
         generation = {key: source.config[key] for key in keys if source.config.get(key) is not None}
@@ -198,12 +198,8 @@ def _quietly_read(source: Checkpoint) -> Vocabulary:
         return read_vocabulary(source, None)
 
 
-def _document(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    return read_json(checkpoint.companions[name]) if name in checkpoint.companions else {}
-
-
 def _with_json(source: Checkpoint, name: str, document: Mapping[str, Any]) -> Checkpoint:
-    if document == _document(source, name):
+    if document == source.document(name):
         return source
     return _with_file(source, name, json.dumps(document, indent=2).encode() + b"\n")
 

@@ -27,7 +27,7 @@ from weightmill.verification.fields import ABSENT, departure, same
 from weightmill.verification.folders import starts_with
 from weightmill.verification.gguf import model as models
 from weightmill.verification.gguf.running import PACKAGE, RUNTIME, task_of
-from weightmill.verification.gguf.tensors import COMPUTED, check_placed, count_weights, weights_of
+from weightmill.verification.gguf.tensors import COMPUTED, check_placed, weights_of
 from weightmill.verification.gguf.unquantised import fields_in, unquantised
 from weightmill.verification.logits import LIMITS, WIDER
 from weightmill.verification.prompts import MOST_TOKENS
@@ -81,7 +81,7 @@ def _check_logits(path: Path, model: GgufModel, sources: Rederived, settings: Se
     alone = Rederived(replace(settings, adapter=None, **place))  # type: ignore[arg-type]
     with attempting("the base cannot be run"), redirect_stderr(io.StringIO()):
         base = gguf_model(alone, alone.settings)
-        require_memory(count_weights(base), 0, settings.verify_memory)
+        require_memory(base.weight_count, 0, settings.verify_memory)
         if files.hub:
             download(files.hub, list(alone.source.remote.values()))
     fields = _fields(base)
@@ -93,7 +93,7 @@ def _check_logits(path: Path, model: GgufModel, sources: Rederived, settings: Se
         Codec(read_vocabulary(alone.source, rows)).encode,
         tokens=rows,
         context=values.get(f"{prefix}context_length") or MOST_TOKENS,
-        weights=count_weights(base),
+        weights=base.weight_count,
         routed=bool(values.get(f"{prefix}expert_count")),
     )
     limits = WIDER if values.get(f"{prefix}rope.scaling.yarn_truncate") is False else LIMITS["f16"]

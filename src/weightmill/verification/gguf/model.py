@@ -28,7 +28,7 @@ from weightmill.verification.gguf.running import (
     check_running,
     task_of,
 )
-from weightmill.verification.gguf.tensors import COMPUTED, check_placed, count_weights, weights_of
+from weightmill.verification.gguf.tensors import COMPUTED, check_placed, weights_of
 from weightmill.verification.gguf.unquantised import fields_in, unquantised
 from weightmill.verification.gguf.vocabulary import (
     chat_in,
@@ -101,7 +101,7 @@ def plan(path: Path, sources: Rederived, settings: Settings) -> Plan:
             lambda text: closest.encode(text, True),
             tokens=len(table(expected)[0]),
             context=expected.get(f"{prefix}context_length") or MOST_TOKENS,
-            weights=count_weights(model),
+            weights=model.weight_count,
             routed=bool(expected.get(f"{prefix}expert_count")),
         )
         encodings = [weight.encoding for weight in file()[1].values()]

@@ -1,6 +1,5 @@
 """Holds the tensors of a GGUF file to those that the source maps to."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -173,7 +172,3 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     while len(shape) > 1 and shape[0] == 1:
         shape = shape[1:]
     return shape
-
-
-def count_weights(model: GgufModel) -> int:
-    return sum(math.prod(tensor.shape) for tensor in model.tensors)

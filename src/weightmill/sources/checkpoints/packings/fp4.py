@@ -53,10 +53,6 @@ def ggml_blocks(weight: Tensor) -> Tensor | None:
     return repack(codes.words, weight.scales) if type(codes) is Unpacked else None
 
 
-def has_blocks(tensors: Mapping[str, Tensor]) -> bool:
-    return any(_blocks(tensors))
-
-
 def with_blocks_widened(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """transformers' MXFP4 experts, `<name>_blocks` and `<name>_scales`, as `<name>` of floats.
 
