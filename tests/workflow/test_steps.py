@@ -47,14 +47,16 @@ def test_a_plan_then_a_rule_then_the_target(tmp_path, keep_parts):
 
 def test_every_other_conversion_rule_can_be_named(tmp_path):
     (tmp_path / "config").mkdir()
+    # bf16 and merged have a part in common. In one cache, the later plan might find it made.
     (tmp_path / "config/models.tsv").write_text(
-        "name\tsource\tquantized\n"
-        f"fp8\t{FP8}\t{VECTORS / 'fp8-mtp/quantized'}\n"
-        f"moe\t{VECTORS / 'experts/source'}\t\nllama\t{LLAMA}\t\n"
+        "name\tsource\tquantized\tcache_dir\n"
+        f"fp8\t{FP8}\t\t\n"
+        f"mtp\t{FP8}\t{VECTORS / 'fp8-mtp/quantized'}\tapart\n"
+        f"moe\t{VECTORS / 'experts/source'}\t\t\nllama\t{LLAMA}\t\t\n"
     )
     targets = {
         "dequantize_fp8": "output/fp8/bf16",
-        "merge_mtp": "output/fp8/merged",
+        "merge_mtp": "output/mtp/merged",
         "pack_experts": "output/moe/experts",
         "emit_graph": "output/llama/model.ncnn.param",
         "export_tokenizer": "output/llama/model_tokenizer.bin",
